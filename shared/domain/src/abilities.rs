@@ -1,0 +1,99 @@
+//! What each backend can do, known without connecting to it.
+
+use protocol::{Content, Part};
+
+use crate::config::Backend;
+
+const IMAGES: &[&str] = &["image/png", "image/jpeg", "image/gif", "image/webp"];
+const OPENCLAW_FILES: &[&str] = &[
+    "image/png",
+    "image/jpeg",
+    "image/gif",
+    "image/webp",
+    "image/heic",
+    "image/heif",
+    "text/plain",
+    "text/markdown",
+    "text/html",
+    "text/csv",
+    "application/json",
+    "application/pdf",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    Never,
+    ByHangingUp,
+    ByRequest,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Files {
+    /// Inline bytes of these media types. A URL is not passed on, since the backend would fetch it.
+    Inline(&'static [&'static str]),
+    Any,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Abilities {
+    pub stop: Stop,
+    /// Another worker can pick a run up by its id.
+    pub rejoins: bool,
+    /// A paused run stays alive on the backend.
+    pub pauses_live: bool,
+    /// It keeps no conversation, so the gateway sends one.
+    pub needs_history: bool,
+    pub files: Files,
+}
+
+impl Backend {
+    pub fn abilities(&self) -> Abilities {
+        let plain = Abilities {
+            stop: Stop::ByHangingUp,
+            rejoins: false,
+            pauses_live: false,
+            needs_history: false,
+            files: Files::Inline(&[]),
+        };
+        let with_runs = Abilities { stop: Stop::ByRequest, rejoins: true, ..plain };
+        let images = |taken: &bool| Files::Inline(if *taken { IMAGES } else { &[] });
+        match self {
+            Self::Echo => Abilities { files: Files::Any, ..plain },
+            Self::OpenAi { images: taken, .. } => {
+                Abilities { needs_history: true, files: images(taken), ..plain }
+            }
+            Self::Hermes { .. } => {
+                Abilities { pauses_live: true, needs_history: true, ..with_runs }
+            }
+            Self::OpenClaw { .. } => Abilities { files: Files::Inline(OPENCLAW_FILES), ..plain },
+            Self::LangGraph { images: taken, .. } => {
+                Abilities { files: images(taken), ..with_runs }
+            }
+            Self::CrewAi { .. } => Abilities { stop: Stop::Never, ..with_runs },
+            Self::Lambda { .. } => {
+                Abilities { stop: Stop::Never, needs_history: true, files: Files::Any, ..plain }
+            }
+            Self::A2a { .. } => Abilities { pauses_live: true, files: Files::Any, ..with_runs },
+        }
+    }
+}
+
+impl Files {
+    pub fn takes(self, file: &Part) -> bool {
+        let Self::Inline(types) = self else { return true };
+        matches!(file.content, Content::Raw(_)) && types.contains(&media_type(file).as_str())
+    }
+
+    pub fn media_types(self) -> &'static [&'static str] {
+        match self {
+            Self::Inline(types) => types,
+            Self::Any => &["*/*"],
+        }
+    }
+}
+
+/// The file's media type, in lower case and without parameters.
+pub fn media_type(file: &Part) -> String {
+    let declared = file.media_type.as_deref().and_then(|full| full.split(';').next());
+    declared.unwrap_or("application/octet-stream").trim().to_ascii_lowercase()
+}

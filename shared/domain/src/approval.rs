@@ -1,0 +1,124 @@
+//! Requests for approval, and the record of who decided what and when.
+
+use protocol::{Error, Message, Part};
+use serde::{Deserialize, Serialize};
+
+use crate::{Event, Log, PeerName, TaskId, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Decision {
+    Approve,
+    Deny,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Decider {
+    Operator(String),
+    Peer(PeerName),
+    Deadline,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Record {
+    Asked {
+        id: String,
+        parts: Vec<Part>,
+        deadline: Time,
+    },
+    Decided {
+        id: String,
+        decision: Decision,
+        by: Decider,
+    },
+    /// The backend stopped waiting before any decision reached it.
+    Lapsed {
+        id: String,
+    },
+}
+
+/// The data part with which a peer decides.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Verdict {
+    #[serde(alias = "approval_id")]
+    pub approval_id: String,
+    pub decision: Decision,
+}
+
+impl Verdict {
+    pub fn of(message: &Message) -> Result<Self, Error> {
+        let mut data =
+            message.parts.iter().filter_map(Part::as_data).filter(|data| data.is_object());
+        data.find_map(|data| data.parse()).ok_or_else(|| {
+            let wanted = r#"{"approvalId": "…", "decision": "approve" or "deny"}"#;
+            Error::invalid("message.parts", format!("this task waits for a data part {wanted}"))
+        })
+    }
+}
+
+/// The id in the data part with which a gateway asks its peer for a decision.
+pub fn requested_id(part: &Part) -> Option<String> {
+    let data: serde_json::Value = part.as_data()?.parse()?;
+    data["approvalId"].as_str().map(str::to_owned)
+}
+
+/// An approval's id starts with its task's.
+pub fn task_of(approval: &str) -> Option<TaskId> {
+    approval.split_once('.')?.0.parse().ok()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Waiting,
+    Approved,
+    Denied,
+    Lapsed,
+}
+
+/// An approval as the operator sees it.
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Approval {
+    pub approval_id: String,
+    pub request: String,
+    pub asked_at: Time,
+    pub deadline: Time,
+    pub outcome: Outcome,
+    pub decided_by: Option<Decider>,
+    pub decided_at: Option<Time>,
+}
+
+impl Log {
+    pub fn approvals(&self) -> Vec<Approval> {
+        let mut approvals: Vec<Approval> = Vec::new();
+        for entry in &self.entries {
+            let Event::Approval(record) = &entry.event else { continue };
+            // One approval is open at a time, so an outcome belongs to the newest.
+            match (record, approvals.last_mut()) {
+                (Record::Asked { id, parts, deadline }, _) => approvals.push(Approval {
+                    approval_id: id.clone(),
+                    request: crate::history::readable(parts),
+                    asked_at: entry.at,
+                    deadline: *deadline,
+                    outcome: Outcome::Waiting,
+                    decided_by: None,
+                    decided_at: None,
+                }),
+                (Record::Decided { decision, by, .. }, Some(approval)) => {
+                    approval.outcome = match decision {
+                        Decision::Approve => Outcome::Approved,
+                        Decision::Deny => Outcome::Denied,
+                    };
+                    (approval.decided_by, approval.decided_at) = (Some(by.clone()), Some(entry.at));
+                }
+                (Record::Lapsed { .. }, Some(approval)) => approval.outcome = Outcome::Lapsed,
+                (_, None) => {}
+            }
+        }
+        approvals
+    }
+}

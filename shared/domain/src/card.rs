@@ -1,0 +1,83 @@
+//! The Agent Card, derived from the configuration so that it cannot claim what is off.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use crate::config::{Agent, Peer, TenantConfig};
+use crate::{AgentId, Scope};
+
+/// The card that anyone may read. An agent that is not exposed has none.
+pub fn public(config: &TenantConfig, scope: &Scope, origin: &str) -> Option<Value> {
+    card(config, scope, origin, config.expose_agents.iter().collect(), config.push)
+}
+
+/// The card for one peer: the agents that it may reach.
+pub fn extended(config: &TenantConfig, scope: &Scope, origin: &str, peer: &Peer) -> Option<Value> {
+    card(
+        config,
+        scope,
+        origin,
+        config.reachable(peer).into_iter().collect(),
+        !peer.settings.webhooks.is_empty(),
+    )
+}
+
+/// One shape for 1.0 and 0.3 clients. 1.0 is listed first, since some take the first entry.
+fn card(
+    config: &TenantConfig,
+    scope: &Scope,
+    origin: &str,
+    visible: Vec<&AgentId>,
+    push: bool,
+) -> Option<Value> {
+    let in_scope =
+        visible.into_iter().filter(|id| scope.agent.as_ref().is_none_or(|one| one == *id));
+    let agents: Vec<_> = in_scope.filter_map(|id| config.agents.get_key_value(id)).collect();
+    let (name, description) = match &scope.agent {
+        Some(id) => (id.to_string(), describe(id, agents.first()?.1)),
+        None => (config.name.clone(), config.description.clone()),
+    };
+    let url = format!("{}/a2a/v1", scope.base_url(config, origin));
+    let skills = agents.iter().map(|&(id, agent)| {
+        json!({
+            "id": id, "name": id, "description": describe(id, agent), "tags": [id],
+            "inputModes": input_modes([agent]),
+        })
+    });
+    Some(json!({
+        "name": name,
+        "description": description,
+        "version": env!("CARGO_PKG_VERSION"),
+        "supportedInterfaces": [
+            { "url": url, "protocolBinding": "JSONRPC", "protocolVersion": "1.0" },
+            { "url": url, "protocolBinding": "HTTP+JSON", "protocolVersion": "1.0" },
+            { "url": url, "protocolBinding": "JSONRPC", "protocolVersion": "0.3" },
+        ],
+        "capabilities": { "streaming": true, "pushNotifications": push, "extendedAgentCard": true },
+        "defaultInputModes": input_modes(agents.iter().map(|agent| agent.1)),
+        "defaultOutputModes": ["text/plain"],
+        "skills": skills.collect::<Vec<_>>(),
+        // Without `type` and `scheme` beside the wrapper, the 0.3 Python client sends no token.
+        "securitySchemes": { "bearer": {
+            "httpAuthSecurityScheme": { "scheme": "Bearer" }, "type": "http", "scheme": "Bearer",
+        }},
+        "securityRequirements": [{ "schemes": { "bearer": {} } }],
+        "url": url,
+        "preferredTransport": "JSONRPC",
+        "protocolVersion": "0.3.0",
+        "security": [{ "bearer": [] }],
+        "supportsAuthenticatedExtendedCard": true,
+    }))
+}
+
+fn describe(id: &AgentId, agent: &Agent) -> String {
+    agent.description.clone().unwrap_or_else(|| format!("The {id} agent."))
+}
+
+fn input_modes<'a>(agents: impl IntoIterator<Item = &'a Agent>) -> Vec<&'static str> {
+    const ALWAYS: [&str; 2] = ["text/plain", "application/json"];
+    let files = agents.into_iter().flat_map(|agent| agent.backend.abilities().files.media_types());
+    let extra: BTreeSet<_> = files.copied().filter(|mode| !ALWAYS.contains(mode)).collect();
+    ALWAYS.into_iter().chain(extra).collect()
+}

@@ -1,0 +1,167 @@
+//! A tenant's configuration as it is stored: checked, with defaults filled in and no secrets.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use url::{Host, Url};
+
+use crate::{AgentId, ContextId, Owner, PeerName, Stamp, Tenant};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TenantConfig {
+    /// Rises with every apply, so a worker can tell that its copy is older than a task's.
+    pub revision: u64,
+    pub name: String,
+    pub description: String,
+    pub advertised_url: Option<Url>,
+    pub expose_agents: Vec<AgentId>,
+    pub default_agent: Option<AgentId>,
+    pub reply_timeout_ms: u64,
+    pub rate_limit_per_minute: u64,
+    pub max_open_waits: usize,
+    pub max_task_hours: u64,
+    pub retention_hours: u64,
+    pub dedupe_window_ms: u64,
+    pub token_overlap_minutes: u64,
+    /// Whether any peer may register a webhook.
+    pub push: bool,
+    pub agents: BTreeMap<AgentId, Agent>,
+}
+
+impl Default for TenantConfig {
+    fn default() -> Self {
+        Self {
+            revision: 0,
+            name: "a2a-gateway".to_owned(),
+            description: "Agents that take tasks over A2A.".to_owned(),
+            advertised_url: None,
+            expose_agents: Vec::new(),
+            default_agent: None,
+            reply_timeout_ms: 120_000,
+            rate_limit_per_minute: 30,
+            max_open_waits: 50,
+            max_task_hours: 24,
+            retention_hours: 24,
+            dedupe_window_ms: 3_600_000,
+            token_overlap_minutes: 15,
+            push: false,
+            agents: BTreeMap::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Agent {
+    pub backend: Backend,
+    pub description: Option<String>,
+    /// Names the secret with the backend's key.
+    pub key: Option<String>,
+    /// Names the secret with extra request headers, as a JSON object.
+    pub headers: Option<String>,
+    pub timeout_ms: u64,
+    pub approval_timeout_ms: u64,
+    pub max_concurrent_runs: Option<usize>,
+    /// Whether a pause that could be an approval or a question is a question.
+    pub pauses_are_questions: bool,
+    pub shared: bool,
+}
+
+impl Default for Agent {
+    fn default() -> Self {
+        Self {
+            backend: Backend::Echo,
+            description: None,
+            key: None,
+            headers: None,
+            timeout_ms: 300_000,
+            approval_timeout_ms: 900_000,
+            max_concurrent_runs: None,
+            pauses_are_questions: false,
+            shared: false,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    Echo,
+    OpenAi { url: Url, model: String, instructions: Option<String>, images: bool },
+    Hermes { url: Url, model: Option<String>, instructions: Option<String> },
+    OpenClaw { url: Url, agent: Option<String>, instructions: Option<String> },
+    LangGraph { url: Url, assistant: String, images: bool },
+    CrewAi { url: Url, input: String },
+    Lambda { function: String },
+    A2a { url: Url },
+}
+
+impl Backend {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Echo => "echo",
+            Self::OpenAi { .. } => "openai",
+            Self::Hermes { .. } => "hermes",
+            Self::OpenClaw { .. } => "openclaw",
+            Self::LangGraph { .. } => "langgraph",
+            Self::CrewAi { .. } => "crewai",
+            Self::Lambda { .. } => "lambda",
+            Self::A2a { .. } => "a2a",
+        }
+    }
+
+    pub fn url(&self) -> Option<&Url> {
+        match self {
+            Self::Echo | Self::Lambda { .. } => None,
+            Self::OpenAi { url, .. }
+            | Self::Hermes { url, .. }
+            | Self::OpenClaw { url, .. }
+            | Self::LangGraph { url, .. }
+            | Self::CrewAi { url, .. }
+            | Self::A2a { url } => Some(url),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Peer {
+    pub name: PeerName,
+    pub epoch: Stamp,
+    #[serde(flatten)]
+    pub settings: PeerSettings,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PeerSettings {
+    pub inbound: bool,
+    /// The digest of the last token that a config file gave, so that only a change replaces it.
+    pub applied_token: Option<String>,
+    pub bound_agent: Option<AgentId>,
+    pub bound_contexts: BTreeMap<ContextId, AgentId>,
+    pub agents: BTreeSet<AgentId>,
+    pub may_approve: BTreeSet<AgentId>,
+    /// Origins, or `*`.
+    pub webhooks: BTreeSet<String>,
+    pub rate_limit_per_minute: Option<u64>,
+    pub url: Option<Url>,
+    /// Names the secret with the outbound token.
+    pub outbound_key: Option<String>,
+}
+
+impl Peer {
+    pub fn owner(&self, tenant: &Tenant) -> Owner {
+        Owner { tenant: tenant.clone(), peer: self.name.clone(), epoch: self.epoch }
+    }
+}
+
+pub fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Domain(name)) => name == "localhost" || name.ends_with(".localhost"),
+        Some(Host::Ipv4(address)) => address.is_loopback() || address.is_unspecified(),
+        Some(Host::Ipv6(address)) => address.to_canonical().is_loopback(),
+        None => false,
+    }
+}

@@ -1,0 +1,144 @@
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+/// A checked string. None of them can hold `/`, so they join into keys without escaping.
+macro_rules! name {
+    ($(#[$doc:meta])* $name:ident, $valid:expr, $rule:expr) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(try_from = "String")]
+        pub struct $name(String);
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = &'static str;
+
+            fn try_from(text: String) -> Result<Self, Self::Error> {
+                if $valid(text.as_bytes()) { Ok(Self(text)) } else { Err($rule) }
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = &'static str;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                text.to_owned().try_into()
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(&self.0)
+            }
+        }
+    };
+}
+
+const NAME_RULE: &str =
+    "use 1 to 64 lower-case letters, digits and ._-, starting with a letter or digit";
+
+fn is_name(text: &[u8]) -> bool {
+    let plain = |byte: &u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
+    text.len() <= 64
+        && text.first().is_some_and(plain)
+        && text.iter().all(|byte| plain(byte) || b"._-".contains(byte))
+}
+
+fn is_context(text: &[u8]) -> bool {
+    (1..=128).contains(&text.len())
+        && text.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._:-".contains(byte))
+}
+
+name!(Tenant, is_name, NAME_RULE);
+name!(PeerName, is_name, NAME_RULE);
+name!(AgentId, is_name, NAME_RULE);
+name!(
+    /// A conversation. Case matters.
+    ContextId,
+    is_context,
+    "use 1 to 128 letters, digits and ._:-"
+);
+
+impl Default for Tenant {
+    fn default() -> Self {
+        Self("default".to_owned())
+    }
+}
+
+impl ContextId {
+    pub fn generated(random: u128) -> Self {
+        Self(format!("ctx-{}", TaskId::generated(random)))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct TaskId(Uuid);
+
+impl TaskId {
+    pub fn generated(random: u128) -> Self {
+        Self(uuid::Builder::from_random_bytes(random.to_be_bytes()).into_uuid())
+    }
+
+    pub fn shard(self, shards: u8) -> u8 {
+        self.0.as_bytes()[0] % shards
+    }
+}
+
+impl FromStr for TaskId {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.parse().map(Self).map_err(|_| "a task id is a UUID")
+    }
+}
+
+impl fmt::Display for TaskId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct TaskKey {
+    pub tenant: Tenant,
+    pub id: TaskId,
+}
+
+/// A random mark that tells one write, worker or incarnation of a peer from any other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp(pub u64);
+
+/// Whose a task is. The epoch is new each time a peer is added, so a namesake inherits nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    pub tenant: Tenant,
+    pub peer: PeerName,
+    pub epoch: Stamp,
+}
+
+impl Owner {
+    /// The key of a backend session: a lower-case hash, since some backends fold case.
+    pub fn session(&self, agent: &AgentId, context: &ContextId) -> String {
+        digest(format!("{self}/{agent}/{context}"))[..32].to_owned()
+    }
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{:x}", self.tenant, self.peer, self.epoch.0)
+    }
+}
+
+/// SHA-256 in lower-case hex.
+pub fn digest(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(Sha256::digest(bytes))
+}

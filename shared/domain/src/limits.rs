@@ -1,0 +1,35 @@
+//! Fixed limits and periods. The ones that an operator can set are in [`crate::config`].
+
+use std::time::Duration;
+
+const KIB: usize = 1024;
+const MIB: usize = 1024 * KIB;
+
+pub const REQUEST_BYTES: usize = MIB;
+pub const BATCH_ENTRIES: usize = 30;
+/// For a batch or a page of tasks. A single task is always returned whole.
+pub const RESPONSE_BYTES: usize = MIB;
+pub const MESSAGE_PARTS: usize = 1000;
+pub const ID_BYTES: usize = 256;
+pub const PROMPT_BYTES: usize = 64 * KIB;
+pub const OUTPUT_BYTES: usize = 4 * MIB;
+pub const OUTPUT_PARTS: usize = 10_000;
+/// All that a task's log may hold: messages, progress, and output that was later replaced.
+pub const LOG_BYTES: usize = 3 * OUTPUT_BYTES;
+pub const HISTORY_TURNS: usize = 50;
+pub const HISTORY_BYTES: usize = 256 * KIB;
+pub const QUEUED_PER_CONTEXT: usize = 100;
+pub const QUEUED_PER_AGENT: usize = 1000;
+pub const WEBHOOKS_PER_TASK: usize = 10;
+/// Gateways that one message may pass through.
+pub const HOPS: u8 = 8;
+/// Leases on one task. Lambda's own loop detection is off for the worker.
+pub const CLAIMS: u32 = 10_000;
+
+pub const LEASE: Duration = Duration::from_secs(30);
+/// How long a woken worker gets to show up before the work counts as overdue.
+pub const WAKE_GRACE: Duration = Duration::from_secs(5);
+/// How often waiting work looks for itself, in case its wake-up was lost.
+pub const RECHECK: Duration = Duration::from_secs(30);
+/// The end of an invocation that a worker keeps for handing over.
+pub const HANDOVER_MARGIN: Duration = Duration::from_secs(5);

@@ -1,0 +1,103 @@
+//! Turns a peer's message into what an agent is given.
+
+use protocol::{Error, ErrorKind, Json, Message, Metadata, Part};
+
+use crate::abilities::{Files, media_type};
+use crate::limits::PROMPT_BYTES;
+
+pub const SLASH_REFUSAL: &str = "A2A peers cannot execute slash commands. \
+    Send a task in plain text; only users can issue commands.";
+const NAMED_FILES: usize = 20;
+const NAME_BYTES: usize = 200;
+
+#[derive(Clone, Debug)]
+pub struct Prompt {
+    /// The text parts, then the data parts, one to a line.
+    pub text: String,
+    /// The file parts that the backend takes.
+    pub files: Vec<Part>,
+    pub truncated: bool,
+    undelivered: Vec<String>,
+    has_words: bool,
+}
+
+impl Prompt {
+    pub fn new(message: &Message, takes: Files) -> Self {
+        let parts = &message.parts;
+        let data = parts.iter().filter_map(Part::as_data).map(Json::as_str);
+        let lines: Vec<_> = parts.iter().filter_map(Part::as_text).chain(data).collect();
+        let mut text = lines.join("\n");
+        let has_words = !text.trim_start_matches(is_blank).is_empty();
+
+        let (files, refused): (Vec<_>, Vec<_>) =
+            parts.iter().filter(|part| part.is_file()).partition(|file| takes.takes(file));
+        let mut undelivered: Vec<_> =
+            refused.iter().copied().take(NAMED_FILES).map(label).collect();
+        if refused.len() > NAMED_FILES {
+            undelivered.push(format!("{} more", refused.len() - NAMED_FILES));
+        }
+        let notice = match undelivered.as_slice() {
+            [] => String::new(),
+            names => format!("\n[files that could not be delivered: {}]", names.join(", ")),
+        };
+
+        let truncated = text.len() + notice.len() > PROMPT_BYTES;
+        if truncated {
+            let marker = format!("\n[message truncated at {PROMPT_BYTES} bytes]");
+            text.truncate(text.floor_char_boundary(PROMPT_BYTES - marker.len() - notice.len()));
+            text += &marker;
+        }
+        text += &notice;
+        Self {
+            text,
+            files: files.into_iter().cloned().collect(),
+            truncated,
+            undelivered,
+            has_words,
+        }
+    }
+
+    /// Refuses a message that leaves the agent nothing to work on.
+    pub fn check(&self) -> Result<(), Error> {
+        if self.has_words || !self.files.is_empty() {
+            Ok(())
+        } else if self.undelivered.is_empty() {
+            Err(Error::invalid("message.parts", "at least one part needs text, data or a file"))
+        } else {
+            let files = self.undelivered.join(", ");
+            Err(ErrorKind::ContentTypeNotSupported
+                .because(format!("This agent cannot take {files}")))
+        }
+    }
+
+    pub fn is_slash_command(&self) -> bool {
+        self.text.trim_start_matches(is_blank).starts_with('/')
+    }
+
+    /// What the task's metadata tells the peer about losses.
+    pub fn notes(&self) -> Metadata {
+        let mut notes = Metadata::new();
+        if self.truncated {
+            notes.insert("inputTruncated".to_owned(), Json::of(&true));
+        }
+        if !self.undelivered.is_empty() {
+            notes.insert("undeliveredParts".to_owned(), Json::of(&self.undelivered));
+        }
+        notes
+    }
+}
+
+/// JavaScript's `trim` also drops a byte order mark, so a backend may see past one.
+fn is_blank(c: char) -> bool {
+    c.is_whitespace() || c == '\u{feff}'
+}
+
+fn label(file: &Part) -> String {
+    let label = format!("{} ({})", file.filename.as_deref().unwrap_or("a file"), media_type(file));
+    cut(&label, NAME_BYTES).replace(char::is_control, " ")
+}
+
+/// At most `bytes` of `text`, ending on a character boundary.
+pub fn cut(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
+}

@@ -1,0 +1,61 @@
+//! A sliding minute that many instances share through one counter.
+//!
+//! The counter only rises, and each second with calls leaves a mark of where it stood. The calls
+//! of the last minute are the counter less the newest mark older than that. A stale copy can only
+//! understate that mark, so a write conditioned on [`Window::ceiling`] never admits too many.
+
+use std::collections::BTreeMap;
+
+use crate::Time;
+
+const SECONDS: u64 = 60;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Window {
+    pub total: u64,
+    /// The total after the last call in each second.
+    pub marks: BTreeMap<u64, u64>,
+}
+
+impl Window {
+    fn lapsed(&self, now: Time) -> impl DoubleEndedIterator<Item = (&u64, &u64)> {
+        self.marks.range(..now.seconds().saturating_sub(SECONDS))
+    }
+
+    /// The highest total that `limit` allows now.
+    pub fn ceiling(&self, limit: u64, now: Time) -> u64 {
+        self.lapsed(now).map(|(_, total)| *total).max().unwrap_or(0) + limit
+    }
+
+    pub fn room(&self, limit: u64, now: Time) -> u64 {
+        self.ceiling(limit, now).saturating_sub(self.total)
+    }
+
+    /// Seconds whose marks a higher one has made useless.
+    pub fn spent_marks(&self, now: Time) -> Vec<u64> {
+        let floor = self.ceiling(0, now);
+        self.lapsed(now).filter(|(_, total)| **total < floor).map(|(second, _)| *second).collect()
+    }
+
+    /// Seconds until there is room for one call.
+    pub fn retry_after(&self, limit: u64, now: Time) -> u64 {
+        let freeing = self.marks.iter().find(|(_, total)| **total + limit > self.total);
+        let free_at = freeing.map_or(0, |(second, _)| second + SECONDS + 1);
+        free_at.saturating_sub(now.seconds()).clamp(1, SECONDS + 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn calls_leave_the_window_a_minute_after_they_came() {
+        let window = Window { total: 35, marks: [(10, 2), (20, 5), (100, 15), (130, 35)].into() };
+        assert_eq!(window.room(30, Time(160_999)), 0);
+        assert_eq!(window.retry_after(30, Time(140_000)), 21);
+        assert_eq!(window.room(30, Time(161_000)), 10);
+        assert_eq!(window.room(30, Time(191_000)), 30);
+        assert_eq!(window.spent_marks(Time(161_000)), [10, 20]);
+    }
+}

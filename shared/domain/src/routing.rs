@@ -1,0 +1,75 @@
+use std::collections::BTreeSet;
+use std::fmt;
+
+use crate::config::{Peer, TenantConfig};
+use crate::{AgentId, ContextId, Tenant};
+
+/// What the front of a path selects: `[/t/{tenant}][/agents/{id}]`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Scope {
+    pub tenant: Tenant,
+    pub agent: Option<AgentId>,
+}
+
+impl Scope {
+    /// The scope and the rest of the path, or nothing if a name in it is malformed.
+    pub fn split(path: &str) -> Option<(Self, &str)> {
+        fn take<'a, T: std::str::FromStr>(
+            path: &'a str,
+            tag: &str,
+        ) -> Option<(Option<T>, &'a str)> {
+            let Some(tail) = path.strip_prefix(tag) else { return Some((None, path)) };
+            let (name, rest) = tail.split_at(tail.find('/')?);
+            Some((Some(name.parse().ok()?), rest))
+        }
+        let (tenant, path) = take(path, "/t/")?;
+        let (agent, path) = take(path, "/agents/")?;
+        Some((Self { tenant: tenant.unwrap_or_default(), agent }, path))
+    }
+
+    /// The scope's own base URL, without a trailing slash, on a gateway that is at `origin`.
+    pub fn base_url(&self, config: &TenantConfig, origin: &str) -> String {
+        let root = config.advertised_url.as_ref().map_or(origin, |url| url.as_str());
+        let root = root.trim_end_matches('/');
+        let root = root.strip_suffix(&format!("/t/{}", self.tenant)).unwrap_or(root);
+        format!("{root}{self}")
+    }
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.tenant != Tenant::default() {
+            write!(f, "/t/{}", self.tenant)?;
+        }
+        self.agent.iter().try_for_each(|agent| write!(f, "/agents/{agent}"))
+    }
+}
+
+impl TenantConfig {
+    /// The agent that runs a message which `peer` sent in `context`, to the `named` agent if any.
+    pub fn route<'a>(
+        &'a self,
+        peer: &'a Peer,
+        context: &ContextId,
+        named: Option<&'a AgentId>,
+    ) -> Option<&'a AgentId> {
+        let routed = peer.settings.bound_contexts.get(context).or(self.usual_agent(peer));
+        match named {
+            None => routed,
+            Some(named) if routed == Some(named) || peer.settings.agents.contains(named) => {
+                Some(named)
+            }
+            Some(_) => None,
+        }
+    }
+
+    /// Every agent that `peer` can reach in some context.
+    pub fn reachable<'a>(&'a self, peer: &'a Peer) -> BTreeSet<&'a AgentId> {
+        let granted = peer.settings.bound_contexts.values().chain(&peer.settings.agents);
+        granted.chain(self.usual_agent(peer)).filter(|id| self.agents.contains_key(id)).collect()
+    }
+
+    fn usual_agent<'a>(&'a self, peer: &'a Peer) -> Option<&'a AgentId> {
+        peer.settings.bound_agent.as_ref().or(self.default_agent.as_ref())
+    }
+}

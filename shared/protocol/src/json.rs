@@ -1,0 +1,83 @@
+use std::collections::BTreeMap;
+
+use serde::de::{self, DeserializeOwned};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
+
+use crate::Error;
+
+/// Deeper values overflow the recursive parsers of the agents and peers that get them.
+const MAX_DEPTH: usize = 64;
+
+/// A JSON value kept as compact text, so that its numbers and key order pass through unchanged.
+#[derive(Clone, Debug, Serialize)]
+#[serde(transparent)]
+pub struct Json(Box<RawValue>);
+
+pub type Metadata = BTreeMap<String, Json>;
+
+impl Json {
+    /// # Panics
+    /// If `value` has a map whose keys are not strings.
+    pub fn of(value: &impl Serialize) -> Self {
+        Self(serde_json::value::to_raw_value(value).expect("maps have string keys"))
+    }
+
+    pub fn as_str(&self) -> &str {
+        self.0.get()
+    }
+
+    pub fn is_object(&self) -> bool {
+        self.as_str().starts_with('{')
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Option<T> {
+        serde_json::from_str(self.as_str()).ok()
+    }
+}
+
+impl PartialEq for Json {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_str() == other.as_str()
+    }
+}
+
+impl<'de> Deserialize<'de> for Json {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut text = String::from(Box::<str>::from(Box::<RawValue>::deserialize(deserializer)?));
+        let (mut quoted, mut escaped, mut depth, mut deepest) = (false, false, 0, 0);
+        text.retain(|c| {
+            match c {
+                _ if escaped => escaped = false,
+                '\\' => escaped = true,
+                '"' => quoted = !quoted,
+                _ if quoted => {}
+                '[' | '{' => (depth, deepest) = (depth + 1, deepest.max(depth + 1)),
+                ']' | '}' => depth -= 1,
+                _ => return !c.is_ascii_whitespace(),
+            }
+            true
+        });
+        if deepest > MAX_DEPTH {
+            return Err(de::Error::custom(format_args!("nested deeper than {MAX_DEPTH} levels")));
+        }
+        RawValue::from_string(text).map(Self).map_err(de::Error::custom)
+    }
+}
+
+/// Reads the parameters of an operation. An error names the field.
+pub fn decode<T: DeserializeOwned>(params: &str) -> Result<T, Error> {
+    if !params.trim_start().starts_with('{') {
+        return Err(Error::invalid("params", "expected an object"));
+    }
+    // Tracking the path costs an allocation per key, so only a failure pays for it.
+    serde_json::from_str(params).map_err(|untracked| {
+        let reader = &mut serde_json::Deserializer::from_str(params);
+        let field = match serde_path_to_error::deserialize::<_, T>(reader) {
+            Err(error) if error.path().iter().len() > 0 => error.path().to_string(),
+            _ => "params".to_owned(),
+        };
+        let problem = untracked.to_string();
+        Error::invalid(&field, problem.rsplit_once(" at line ").map_or(&*problem, |split| split.0))
+    })
+}

@@ -1,0 +1,159 @@
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
+use serde::ser::SerializeMap;
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::{Json, Metadata, lenient, v03};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "AnyPart")]
+pub struct Part {
+    pub content: Content,
+    pub filename: Option<String>,
+    pub media_type: Option<String>,
+    pub metadata: Metadata,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Content {
+    Text(String),
+    /// Padded standard base64, whichever alphabet it came in.
+    Raw(String),
+    Url(String),
+    Data(Json),
+}
+
+impl Part {
+    pub fn text(text: impl Into<String>) -> Self {
+        Content::Text(text.into()).into()
+    }
+
+    pub fn data(value: &impl Serialize) -> Self {
+        Content::Data(Json::of(value)).into()
+    }
+
+    pub fn as_text(&self) -> Option<&str> {
+        match &self.content {
+            Content::Text(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    pub fn as_data(&self) -> Option<&Json> {
+        match &self.content {
+            Content::Data(data) => Some(data),
+            _ => None,
+        }
+    }
+
+    pub fn is_file(&self) -> bool {
+        matches!(self.content, Content::Raw(_) | Content::Url(_))
+    }
+
+    /// The text, if the part has nothing else to it and so may be joined to a neighbour.
+    pub fn as_bare_text(&self) -> Option<&str> {
+        let bare = self.filename.is_none() && self.media_type.is_none() && self.metadata.is_empty();
+        self.as_text().filter(|_| bare)
+    }
+
+    /// Bytes that count toward a task's output limit.
+    pub fn size(&self) -> usize {
+        let content = match &self.content {
+            Content::Text(text) | Content::Raw(text) | Content::Url(text) => text.len(),
+            Content::Data(data) => data.as_str().len(),
+        };
+        let labels = self.filename.iter().chain(&self.media_type).map(String::len);
+        let metadata = self.metadata.iter().map(|(key, value)| key.len() + value.as_str().len());
+        content + labels.chain(metadata).sum::<usize>()
+    }
+}
+
+impl From<Content> for Part {
+    fn from(content: Content) -> Self {
+        Self { content, filename: None, media_type: None, metadata: Metadata::new() }
+    }
+}
+
+impl Serialize for Part {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut map = serializer.serialize_map(None)?;
+        match &self.content {
+            Content::Text(text) => map.serialize_entry("text", text)?,
+            Content::Raw(raw) => map.serialize_entry("raw", raw)?,
+            Content::Url(url) => map.serialize_entry("url", url)?,
+            Content::Data(data) => map.serialize_entry("data", data)?,
+        }
+        for (key, label) in [("filename", &self.filename), ("mediaType", &self.media_type)] {
+            if let Some(label) = label {
+                map.serialize_entry(key, label)?;
+            }
+        }
+        if !self.metadata.is_empty() {
+            map.serialize_entry("metadata", &self.metadata)?;
+        }
+        map.end()
+    }
+}
+
+/// A part in either dialect.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", expecting = "a part object")]
+struct AnyPart {
+    text: Option<String>,
+    raw: Option<String>,
+    url: Option<String>,
+    #[serde(deserialize_with = "lenient::present")]
+    data: Option<Json>,
+    file: Option<File>,
+    #[serde(deserialize_with = "lenient::non_empty")]
+    filename: Option<String>,
+    #[serde(alias = "media_type", deserialize_with = "lenient::non_empty")]
+    media_type: Option<String>,
+    #[serde(deserialize_with = "lenient::or_default")]
+    metadata: Metadata,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", expecting = "a file object")]
+struct File {
+    bytes: Option<String>,
+    uri: Option<String>,
+    name: Option<String>,
+    #[serde(alias = "mime_type")]
+    mime_type: Option<String>,
+}
+
+impl TryFrom<AnyPart> for Part {
+    type Error = &'static str;
+
+    fn try_from(mut part: AnyPart) -> Result<Self, Self::Error> {
+        let file = part.file.unwrap_or_default();
+        let content = if let Some(text) = part.text {
+            Content::Text(text)
+        } else if let Some(raw) = part.raw.or(file.bytes) {
+            Content::Raw(standard_base64(&raw).ok_or("the file's bytes are not base64")?)
+        } else if let Some(url) = part.url.or(file.uri) {
+            Content::Url(url)
+        } else {
+            let data = part.data.ok_or("a part needs text, data, raw or url")?;
+            Content::Data(v03::unwrap_data(data, &mut part.metadata))
+        };
+        Ok(Self {
+            content,
+            filename: part.filename.or(file.name),
+            media_type: part.media_type.or(file.mime_type),
+            metadata: part.metadata,
+        })
+    }
+}
+
+/// ProtoJSON allows either alphabet, with or without padding; `base64` on a command line wraps.
+fn standard_base64(text: &str) -> Option<String> {
+    let digits = text.bytes().filter_map(|byte| match byte {
+        b'-' => Some(b'+'),
+        b'_' => Some(b'/'),
+        b'=' | b'\r' | b'\n' => None,
+        other => Some(other),
+    });
+    Some(STANDARD.encode(STANDARD_NO_PAD.decode(digits.collect::<Vec<_>>()).ok()?))
+}

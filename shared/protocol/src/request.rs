@@ -1,0 +1,128 @@
+use serde::{Deserialize, Serialize};
+
+use crate::{Dialect, Message, PushConfig, State, Task, Time, lenient};
+
+/// The eleven operations of A2A.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    Send,
+    SendStreaming,
+    Get,
+    List,
+    Cancel,
+    Subscribe,
+    CreatePush,
+    GetPush,
+    ListPush,
+    DeletePush,
+    ExtendedCard,
+}
+
+impl Method {
+    /// In declaration order. 0.3 has no list in JSON-RPC.
+    const NAMES: [(Self, &'static str, Option<&'static str>); 11] = [
+        (Self::Send, "SendMessage", Some("message/send")),
+        (Self::SendStreaming, "SendStreamingMessage", Some("message/stream")),
+        (Self::Get, "GetTask", Some("tasks/get")),
+        (Self::List, "ListTasks", None),
+        (Self::Cancel, "CancelTask", Some("tasks/cancel")),
+        (Self::Subscribe, "SubscribeToTask", Some("tasks/resubscribe")),
+        (
+            Self::CreatePush,
+            "CreateTaskPushNotificationConfig",
+            Some("tasks/pushNotificationConfig/set"),
+        ),
+        (Self::GetPush, "GetTaskPushNotificationConfig", Some("tasks/pushNotificationConfig/get")),
+        (
+            Self::ListPush,
+            "ListTaskPushNotificationConfigs",
+            Some("tasks/pushNotificationConfig/list"),
+        ),
+        (
+            Self::DeletePush,
+            "DeleteTaskPushNotificationConfig",
+            Some("tasks/pushNotificationConfig/delete"),
+        ),
+        (Self::ExtendedCard, "GetExtendedAgentCard", Some("agent/getAuthenticatedExtendedCard")),
+    ];
+
+    /// The operation that a JSON-RPC method name means, and the dialect that the name is from.
+    pub fn named(name: &str) -> Option<(Self, Dialect)> {
+        let (method, v1, _) =
+            Self::NAMES.iter().find(|row| row.1 == name || row.2 == Some(name))?;
+        Some((*method, if *v1 == name { Dialect::V1 } else { Dialect::V03 }))
+    }
+
+    pub fn name(self, dialect: Dialect) -> &'static str {
+        let (_, v1, v03) = Self::NAMES[self as usize];
+        v03.filter(|_| dialect == Dialect::V03).unwrap_or(v1)
+    }
+
+    pub fn streams(self) -> bool {
+        matches!(self, Self::SendStreaming | Self::Subscribe)
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct SendMessage {
+    pub message: Message,
+    #[serde(default, deserialize_with = "lenient::or_default")]
+    pub configuration: SendConfiguration,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", expecting = "a configuration object")]
+pub struct SendConfiguration {
+    #[serde(alias = "return_immediately", deserialize_with = "lenient::or_default")]
+    return_immediately: bool,
+    blocking: Option<bool>,
+    #[serde(alias = "history_length", deserialize_with = "lenient::count")]
+    pub history_length: Option<usize>,
+    #[serde(alias = "task_push_notification_config")]
+    #[serde(alias = "pushNotificationConfig", alias = "push_notification_config")]
+    pub task_push_notification_config: Option<PushConfig>,
+}
+
+impl SendConfiguration {
+    /// `blocking` belongs to 0.3. In a 1.0 request it is an unknown field and has no effect.
+    pub fn waits(&self, dialect: Dialect) -> bool {
+        !self.return_immediately && (dialect == Dialect::V1 || self.blocking != Some(false))
+    }
+}
+
+/// The parameters of get, cancel and subscribe.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TaskQuery {
+    pub id: String,
+    #[serde(default, alias = "history_length", deserialize_with = "lenient::count")]
+    pub history_length: Option<usize>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ListTasks {
+    #[serde(alias = "context_id", deserialize_with = "lenient::non_empty")]
+    pub context_id: Option<String>,
+    #[serde(deserialize_with = "lenient::or_default")]
+    pub status: State,
+    #[serde(alias = "page_size", deserialize_with = "lenient::count")]
+    pub page_size: Option<usize>,
+    #[serde(alias = "page_token", deserialize_with = "lenient::non_empty")]
+    pub page_token: Option<String>,
+    #[serde(alias = "history_length", deserialize_with = "lenient::count")]
+    pub history_length: Option<usize>,
+    #[serde(alias = "status_timestamp_after")]
+    pub status_timestamp_after: Option<Time>,
+    #[serde(alias = "include_artifacts", deserialize_with = "lenient::flag")]
+    pub include_artifacts: bool,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TaskList {
+    pub tasks: Vec<Task>,
+    pub next_page_token: String,
+    pub page_size: usize,
+    pub total_size: usize,
+}

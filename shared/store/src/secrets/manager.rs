@@ -1,0 +1,104 @@
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+use aws_sdk_secretsmanager::Client;
+use aws_sdk_secretsmanager::error::ProvideErrorMetadata;
+
+use super::Secrets;
+use crate::Error;
+
+const MISSING: &str = "ResourceNotFoundException";
+/// What a secret in its deletion window answers.
+const DELETED: &str = "InvalidRequestException";
+
+pub struct SecretsManager {
+    pub client: Client,
+    prefix: String,
+    /// For the secrets that are created here. Without it they use the AWS managed key.
+    kms_key: Option<String>,
+}
+
+impl SecretsManager {
+    pub fn new(config: &aws_config::SdkConfig, stack: &str, kms_key: Option<String>) -> Self {
+        Self { client: Client::new(config), prefix: format!("{stack}/"), kms_key }
+    }
+
+    /// Opens the connection with a call that reads nothing.
+    pub async fn connect(&self) {
+        if let Err(error) = self.client.get_random_password().send().await {
+            tracing::warn!(error = %Error::of_call("GetRandomPassword", &error), "could not connect");
+        }
+    }
+
+    fn id(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+}
+
+fn is_gone(code: Option<&str>) -> bool {
+    matches!(code, Some(MISSING | DELETED))
+}
+
+#[async_trait]
+impl Secrets for SecretsManager {
+    async fn get(&self, name: &str) -> Result<Option<String>, Error> {
+        match self.client.get_secret_value().secret_id(self.id(name)).send().await {
+            Ok(output) => Ok(output.secret_string),
+            Err(error) if is_gone(error.code()) => Ok(None),
+            Err(error) => Err(Error::of_call("GetSecretValue", &error)),
+        }
+    }
+
+    async fn get_many(&self, names: &[String]) -> Result<BTreeMap<String, String>, Error> {
+        if names.is_empty() {
+            return Ok(BTreeMap::new());
+        }
+        let ids = names.iter().map(|name| self.id(name)).collect();
+        let output =
+            self.client.batch_get_secret_value().set_secret_id_list(Some(ids)).send().await;
+        let output = output.map_err(|error| Error::of_call("BatchGetSecretValue", &error))?;
+        // The call succeeds even when single secrets fail, and a failure must not read as absence.
+        if let Some(failed) = output.errors().iter().find(|error| !is_gone(error.error_code())) {
+            let code = failed.error_code().unwrap_or("an unknown error");
+            return Err(Error::Unavailable(format!("BatchGetSecretValue: {code}")));
+        }
+        let values = output.secret_values().iter().filter_map(|entry| {
+            Some((
+                entry.name()?.strip_prefix(&self.prefix)?.to_owned(),
+                entry.secret_string()?.to_owned(),
+            ))
+        });
+        Ok(values.collect())
+    }
+
+    async fn put(&self, name: &str, value: &str) -> Result<(), Error> {
+        let id = self.id(name);
+        let put = || self.client.put_secret_value().secret_id(&id).secret_string(value).send();
+        let outcome = match put().await {
+            Err(error) if error.code() == Some(MISSING) => {
+                let create = self.client.create_secret().name(&id).secret_string(value);
+                let created = create.set_kms_key_id(self.kms_key.clone()).send().await;
+                return created.map(drop).map_err(|error| Error::of_call("CreateSecret", &error));
+            }
+            Err(error) if error.code() == Some(DELETED) => {
+                let restored = self.client.restore_secret().secret_id(&id).send().await;
+                restored.map_err(|error| Error::of_call("RestoreSecret", &error))?;
+                // Whoever could read the old secret must not read its namesake's.
+                let unshared = self.client.delete_resource_policy().secret_id(&id).send().await;
+                unshared.map_err(|error| Error::of_call("DeleteResourcePolicy", &error))?;
+                put().await
+            }
+            outcome => outcome,
+        };
+        outcome.map(drop).map_err(|error| Error::of_call("PutSecretValue", &error))
+    }
+
+    async fn delete(&self, name: &str) -> Result<(), Error> {
+        let delete =
+            self.client.delete_secret().secret_id(self.id(name)).recovery_window_in_days(7);
+        match delete.send().await {
+            Err(error) if !is_gone(error.code()) => Err(Error::of_call("DeleteSecret", &error)),
+            _ => Ok(()),
+        }
+    }
+}
