@@ -136,6 +136,8 @@ pub struct Peer {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PeerSettings {
+    /// Of the apply that last wrote this peer.
+    pub revision: u64,
     pub inbound: bool,
     /// The digest of the last token that a config file gave, so that only a change replaces it.
     pub applied_token: Option<String>,

@@ -23,6 +23,8 @@ pub const QUEUED_PER_AGENT: usize = 1000;
 pub const WEBHOOKS_PER_TASK: usize = 10;
 /// Gateways that one message may pass through.
 pub const HOPS: u8 = 8;
+/// The header in which they count.
+pub const HOPS_HEADER: &str = "a2a-gateway-hops";
 /// Leases on one task. Lambda's own loop detection is off for the worker.
 pub const CLAIMS: u32 = 10_000;
 

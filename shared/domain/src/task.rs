@@ -72,6 +72,9 @@ pub struct Origin {
     /// Its backend keeps no conversation, so the gateway stores this turn.
     #[serde(skip_serializing_if = "is_default")]
     pub keeps_history: bool,
+    /// The gateway made up its context's id, so nothing came before it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub opens_context: bool,
     /// It came by a slash name but in 1.0, as from OpenClaw.
     #[serde(skip_serializing_if = "is_default")]
     pub slash_in_v1: bool,
@@ -136,6 +139,13 @@ pub enum Answer {
     /// The peer's newest message.
     Message,
     Decision(Decision),
+}
+
+impl Pause {
+    /// Whether a worker stays with the run, to see the backend let the request lapse.
+    pub fn needs_watching(&self) -> bool {
+        self.live && self.kind != PauseKind::Question
+    }
 }
 
 impl Task {

@@ -22,8 +22,6 @@ pub struct Arrival<'a> {
     pub new: NewTask,
     pub config: &'a TenantConfig,
     pub agent: &'a Agent,
-    /// The gateway made the context's id up, so no other task is in it.
-    pub new_context: bool,
     /// Equal for resends of one message. Unset if there is to be no deduplication.
     pub fingerprint: Option<String>,
     pub webhook: Option<(PushConfig, Dialect)>,
@@ -80,8 +78,13 @@ impl Store {
     async fn survey(&self, arrival: &Arrival<'_>) -> Result<(Line, Option<Item>), Error> {
         let NewTask { owner, context, .. } = &arrival.new;
         let key = keys::context_line(owner, context);
-        let line =
-            async { if arrival.new_context { Ok(Line::empty(key)) } else { self.line(key).await } };
+        let line = async {
+            if arrival.new.origin.opens_context {
+                Ok(Line::empty(key))
+            } else {
+                self.line(key).await
+            }
+        };
         let sent = async {
             let Some(fingerprint) = &arrival.fingerprint else { return Ok(None) };
             self.table.get(&keys::sent(owner, fingerprint)).await

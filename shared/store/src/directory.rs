@@ -116,6 +116,10 @@ impl Store {
         Ok(())
     }
 
+    pub fn issue_token(&self, peer: &PeerName) -> Token {
+        Token::issue(peer, [self.random(), self.random()])
+    }
+
     pub async fn token_owner(
         &self,
         tenant: &Tenant,

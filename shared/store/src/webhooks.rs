@@ -60,6 +60,15 @@ impl Store {
         .await
     }
 
+    /// Takes the webhooks of a task that has expired out of the due index.
+    pub async fn drop_webhooks(&self, task: &TaskKey) -> Result<(), Error> {
+        for stored in self.webhooks(task).await? {
+            let key = keys::webhook(task, &stored.webhook.config.id);
+            self.table.write(vec![Write::Delete(key, Expect::Anything)]).await?;
+        }
+        Ok(())
+    }
+
     /// Saves a delivery's progress. [`Error::Conflict`] if the webhook was changed meanwhile.
     pub async fn save_webhook(&self, task: &Task, stored: &mut StoredWebhook) -> Result<(), Error> {
         let stamp = self.stamp();

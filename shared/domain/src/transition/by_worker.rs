@@ -113,6 +113,9 @@ impl Draft {
 
     /// Adds output and progress. The head stays as it is, which keeps this to one write unit.
     pub fn append(&mut self, events: &[Event]) {
+        if self.task.state.is_terminal() {
+            return;
+        }
         let working = self.task.state == State::Working && self.task.pause().is_none();
         for event in events {
             if matches!(event, Event::Output(_)) || working {

@@ -23,13 +23,6 @@ impl SecretsManager {
         Self { client: Client::new(config), prefix: format!("{stack}/"), kms_key }
     }
 
-    /// Opens the connection with a call that reads nothing.
-    pub async fn connect(&self) {
-        if let Err(error) = self.client.get_random_password().send().await {
-            tracing::warn!(error = %Error::of_call("GetRandomPassword", &error), "could not connect");
-        }
-    }
-
     fn id(&self, name: &str) -> String {
         format!("{}{name}", self.prefix)
     }
@@ -41,6 +34,13 @@ fn is_gone(code: Option<&str>) -> bool {
 
 #[async_trait]
 impl Secrets for SecretsManager {
+    /// The SDK connects only to make a call, and this one reads nothing.
+    async fn connect(&self) {
+        if let Err(error) = self.client.get_random_password().send().await {
+            tracing::warn!(error = %Error::of_call("GetRandomPassword", &error), "could not connect");
+        }
+    }
+
     async fn get(&self, name: &str) -> Result<Option<String>, Error> {
         match self.client.get_secret_value().secret_id(self.id(name)).send().await {
             Ok(output) => Ok(output.secret_string),

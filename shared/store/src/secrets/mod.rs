@@ -18,6 +18,9 @@ pub const BATCH: usize = 20;
 
 #[async_trait]
 pub trait Secrets: Send + Sync {
+    /// Opens the connection ahead of need.
+    async fn connect(&self) {}
+
     async fn get(&self, name: &str) -> Result<Option<String>, Error>;
 
     /// The values of those that exist.

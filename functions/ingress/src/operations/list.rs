@@ -1,0 +1,143 @@
+//! ListTasks.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use domain::limits::RESPONSE_BYTES;
+use domain::{Shown, TaskKey};
+use futures_util::{StreamExt, stream};
+use protocol::{Error, Json, ListTasks, State, Task, TaskList};
+use serde::{Deserialize, Serialize};
+use store::{Filter, Listed};
+
+use super::Answer;
+use crate::call::Exchange;
+
+/// Kept free for the page's own fields and the envelope.
+const OVERHEAD_BYTES: usize = 2048;
+
+#[derive(Serialize, Deserialize)]
+struct Cursor {
+    after: Listed,
+    /// Counted for the first page only, which keeps a walk through all pages linear.
+    total: usize,
+    /// Ties the cursor to its peer and filter. The peer's epoch in it is never shown.
+    seal: String,
+}
+
+impl Exchange {
+    pub(super) async fn list(&self, request: &ListTasks) -> Result<Answer, Error> {
+        let page_size = request.page_size.unwrap_or(50);
+        if !(1..=100).contains(&page_size) {
+            return Err(Error::invalid("pageSize", "use 1 to 100"));
+        }
+        let context = request.context_id.as_deref().map(str::parse).transpose();
+        let filter = Filter {
+            state: Some(request.status).filter(|state| *state != State::Unspecified),
+            context: context.map_err(|rule| Error::invalid("contextId", rule))?,
+            agent: self.call.scope.agent.clone(),
+            since: request.status_timestamp_after,
+        };
+        let cursor = request
+            .page_token
+            .as_deref()
+            .map(|token| self.open_cursor(token, &filter))
+            .transpose()?;
+        self.admitted().await?;
+
+        let (store, owner) = (self.store(), &self.call.peer.owner);
+        let total = async {
+            match &cursor {
+                Some(cursor) => Ok(cursor.total),
+                None => store.count(owner, &filter).await,
+            }
+        };
+        let listed =
+            store.list(owner, &filter, cursor.as_ref().map(|cursor| cursor.after), page_size + 1);
+        let (total_size, listed) = tokio::try_join!(total, listed)?;
+
+        let shown = Shown {
+            history: request.history_length.or(Some(0)),
+            artifacts: request.include_artifacts,
+        };
+        let (mut tasks, covered) =
+            self.page(&listed[..listed.len().min(page_size)], &filter, shown).await?;
+        tasks.sort_by_key(|task| std::cmp::Reverse(task.status.timestamp));
+        let next_page_token = match listed[..covered].last().filter(|_| covered < listed.len()) {
+            Some(&after) => {
+                let cursor = Cursor {
+                    after,
+                    total: total_size,
+                    seal: self.seal(after, total_size, &filter),
+                };
+                URL_SAFE_NO_PAD.encode(Json::of(&cursor).as_str())
+            }
+            None => String::new(),
+        };
+        Ok(Answer::Tasks(TaskList { tasks, next_page_token, page_size, total_size }))
+    }
+
+    /// The tasks that fit in a response, at least one, and how many of `listed` they cover.
+    async fn page(
+        &self,
+        listed: &[Listed],
+        filter: &Filter,
+        shown: Shown,
+    ) -> Result<(Vec<Task>, usize), Error> {
+        let whole_logs = shown.artifacts || shown.history != Some(0);
+        let reads: Vec<_> =
+            listed.iter().map(|listed| self.entry(*listed, filter, shown, whole_logs)).collect();
+        let mut reads = stream::iter(reads).buffered(if whole_logs { 3 } else { 10 });
+        let (mut tasks, mut covered, mut size) = (Vec::new(), 0, OVERHEAD_BYTES);
+        while let Some(task) = reads.next().await {
+            if let Some(task) = task? {
+                size += Json::of(&task).as_str().len() + 1;
+                if size > RESPONSE_BYTES && !tasks.is_empty() {
+                    break;
+                }
+                tasks.push(task);
+            }
+            covered += 1;
+        }
+        Ok((tasks, covered))
+    }
+
+    async fn entry(
+        &self,
+        listed: Listed,
+        filter: &Filter,
+        shown: Shown,
+        whole_log: bool,
+    ) -> Result<Option<Task>, store::Error> {
+        let (store, owner) = (self.store(), &self.call.peer.owner);
+        let wanted =
+            |task: &domain::Task| task.owner == *owner && filter.still_matches(task, store.now());
+        let key = TaskKey { tenant: owner.tenant.clone(), id: listed.id };
+        if whole_log {
+            return Ok(store
+                .load(&key)
+                .await?
+                .filter(|log| wanted(&log.task))
+                .map(|log| log.view(shown)));
+        }
+        let Some(task) = store.head(&key).await?.filter(wanted) else { return Ok(None) };
+        Ok(Some(task.bare_view(store.status_with_message(&task).await?)))
+    }
+
+    fn seal(&self, after: Listed, total: usize, filter: &Filter) -> String {
+        let Filter { state, context, agent, since } = filter;
+        let sealed = (&self.call.peer.owner, after, total, state, context, agent, since);
+        domain::digest(Json::of(&sealed).as_str())[..24].to_owned()
+    }
+
+    fn open_cursor(&self, token: &str, filter: &Filter) -> Result<Cursor, Error> {
+        let cursor = URL_SAFE_NO_PAD
+            .decode(token)
+            .ok()
+            .and_then(|json| serde_json::from_slice::<Cursor>(&json).ok());
+        let cursor =
+            cursor.filter(|cursor| cursor.seal == self.seal(cursor.after, cursor.total, filter));
+        cursor.ok_or_else(|| {
+            Error::invalid("pageToken", "not a token of this peer's list with these filters")
+        })
+    }
+}

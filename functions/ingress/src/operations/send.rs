@@ -1,0 +1,242 @@
+//! SendMessage and SendStreamingMessage: a new task, or the answer that one waits for.
+
+use std::time::Duration;
+
+use domain::approval::{Decider, Verdict};
+use domain::config::Agent;
+use domain::limits::{HOPS, HOPS_HEADER, ID_BYTES, LOG_BYTES, MESSAGE_PARTS, QUEUED_PER_CONTEXT};
+use domain::prompt::{Prompt, SLASH_REFUSAL};
+use domain::{AgentId, ContextId, Draft, Event, Log, NewTask, Origin, Refusal, Shown, TaskId};
+use protocol::{Dialect, Error, ErrorKind, Json, Message, PushConfig, Role, SendMessage, State};
+use store::{Arrival, Created};
+
+use super::follow::{self, Until};
+use super::{Answer, Outcome, no_such_agent, refused};
+use crate::call::Exchange;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reply {
+    AtOnce,
+    Blocking,
+    Streamed,
+}
+
+impl Exchange {
+    pub(super) async fn send(
+        &mut self,
+        SendMessage { message, configuration }: SendMessage,
+        reply: Reply,
+    ) -> Result<Outcome, Error> {
+        if message.parts.is_empty() || message.parts.len() > MESSAGE_PARTS {
+            return Err(Error::invalid(
+                "message.parts",
+                format_args!("send 1 to {MESSAGE_PARTS} parts"),
+            ));
+        }
+        if message.message_id.len() > ID_BYTES {
+            return Err(Error::invalid(
+                "message.messageId",
+                format_args!("longer than {ID_BYTES} bytes"),
+            ));
+        }
+        let context = message.context_id.as_deref().map(str::parse::<ContextId>).transpose();
+        let context = context.map_err(|rule| Error::invalid("message.contextId", rule))?;
+        let webhook = configuration
+            .task_push_notification_config
+            .map(|config| self.checked_webhook(config))
+            .transpose()?;
+        // A stream that would be refused must be refused before its task is stored.
+        let slot = if reply == Reply::Streamed { Some(self.stream_slot().await?) } else { None };
+
+        let log = match message.task_id.clone() {
+            Some(task) => self.continue_task(&task, context, message, webhook).await,
+            None => self.start_task(context, message, webhook, reply).await,
+        };
+        let shown = Shown { history: configuration.history_length, artifacts: true };
+        match (log, slot) {
+            (Err(error), Some(slot)) => {
+                slot.close().await;
+                Err(error)
+            }
+            (log, Some(slot)) => Ok(follow::stream(slot, log?, shown, Until::Answered)),
+            (Ok(log), None) if reply == Reply::Blocking && !log.task.state.ends_a_send() => {
+                let patience = Duration::from_millis(self.call.config.reply_timeout_ms);
+                let wait =
+                    follow::wait(self.call.clone(), log, patience, |task| task.state.ends_a_send());
+                Ok(Outcome::Later(Box::pin(async move { Answer::Sent(wait.await.view(shown)) })))
+            }
+            (log, None) => Ok(Answer::Sent(log?.view(shown)).into()),
+        }
+    }
+
+    async fn start_task(
+        &self,
+        context: Option<ContextId>,
+        message: Message,
+        webhook: Option<PushConfig>,
+        reply: Reply,
+    ) -> Result<Log, Error> {
+        let (call, store) = (&self.call, self.store());
+        let opens_context = context.is_none();
+        let context = context.unwrap_or_else(|| ContextId::generated(store.random()));
+        let routed = call.config.route(&call.peer, &context, call.scope.agent.as_ref());
+        let (agent_id, agent) =
+            routed.and_then(|id| call.config.agents.get_key_value(id)).ok_or_else(no_such_agent)?;
+        let abilities = agent.backend.abilities();
+        let prompt = Prompt::new(&message, abilities.files);
+        prompt.check()?;
+
+        let hops =
+            call.request.header(HOPS_HEADER).map_or(0, |hops| hops.parse().unwrap_or(u8::MAX));
+        let rejection = match prompt.is_slash_command() {
+            true => Some(SLASH_REFUSAL.to_owned()),
+            false => (hops >= HOPS).then(|| {
+                format!("The message has passed {HOPS} gateways, which looks like a loop.")
+            }),
+        };
+        let id = TaskId::generated(store.random());
+        let arrival = Arrival {
+            fingerprint: self.fingerprint(agent_id, &message),
+            webhook: webhook
+                .map(|config| (PushConfig { task_id: id.to_string(), ..config }, self.dialect)),
+            config: &call.config,
+            agent,
+            new: NewTask {
+                id,
+                owner: call.peer.owner.clone(),
+                context,
+                agent: agent_id.clone(),
+                origin: Origin {
+                    revision: call.config.revision,
+                    streamed: reply == Reply::Streamed,
+                    keeps_history: abilities.needs_history,
+                    slash_in_v1: self.slash && self.dialect == Dialect::V1,
+                    traceparent: call
+                        .request
+                        .header("traceparent")
+                        .filter(|it| is_traceparent(it))
+                        .map(str::to_owned),
+                    opens_context,
+                    hops,
+                    alone: None,
+                },
+                message: self.as_stored(message),
+                notes: prompt.notes(),
+                rejection,
+            },
+        };
+        match store.create(&arrival, self.admitted()).await? {
+            Created::New(log, jobs) => {
+                store.wake_all(jobs).await;
+                tracing::info!(task = %id, agent = %agent_id, "accepted a task");
+                Ok(log)
+            }
+            Created::Duplicate(log) => {
+                store.nudge(&log.task).await;
+                Ok(log)
+            }
+            Created::ContextFull => {
+                let message =
+                    format!("The context already has {QUEUED_PER_CONTEXT} unfinished tasks");
+                Err(ErrorKind::Exhausted.because(message).retry_after(5))
+            }
+        }
+    }
+
+    async fn continue_task(
+        &mut self,
+        task: &str,
+        context: Option<ContextId>,
+        message: Message,
+        webhook: Option<PushConfig>,
+    ) -> Result<Log, Error> {
+        let mut log = self.task(task).await?;
+        if context.is_some_and(|context| context != log.task.context) {
+            return Err(Error::invalid("message.contextId", "the task belongs to another context"));
+        }
+        if self.is_resend(&log, &message) {
+            return Ok(log);
+        }
+        let change = self.change_for(&log, self.as_stored(message.clone()))?;
+        let store = self.store();
+        let outcome = match webhook {
+            Some(config) => {
+                let webhook =
+                    (PushConfig { task_id: log.task.id.to_string(), ..config }, self.dialect);
+                store.put_webhook(&mut log, &webhook, change).await
+            }
+            None => store.update(&mut log, change).await,
+        };
+        // A copy of this very message may have won the race.
+        match outcome {
+            Err(error) if !self.is_resend(&log, &message) => Err(refused(error)),
+            _ => Ok(log),
+        }
+    }
+
+    /// What a message to a waiting task does to it: decide its approval, or answer its question.
+    fn change_for(
+        &self,
+        log: &Log,
+        message: Message,
+    ) -> Result<impl FnMut(&mut Draft) -> Result<(), Refusal> + use<>, Error> {
+        let (task, peer) = (&log.task, &self.call.peer);
+        let may_answer =
+            task.pending_approval().is_none() || peer.settings.may_approve.contains(&task.agent);
+        if task.state != State::InputRequired || !may_answer {
+            let refusal =
+                if task.state.is_terminal() { Refusal::Ended } else { Refusal::NotWaiting };
+            return Err(refused(refusal.into()));
+        }
+        let verdict = task.pending_approval().map(|_| Verdict::of(&message)).transpose()?;
+        let agent: &Agent = self.call.config.agents.get(&task.agent).ok_or_else(no_such_agent)?;
+        let prompt = Prompt::new(&message, agent.backend.abilities().files);
+        prompt.check()?;
+        if verdict.is_none() && prompt.is_slash_command() {
+            return Err(Error::invalid("message.parts", SLASH_REFUSAL));
+        }
+        if log.size() > LOG_BYTES {
+            return Err(ErrorKind::TooLarge
+                .because("The task has grown too large to continue; start a new one"));
+        }
+        let (asked, by) = (task.status_seq, Decider::Peer(peer.name.clone()));
+        Ok(move |draft: &mut Draft| match &verdict {
+            Some(verdict) => draft.decide(verdict, by.clone(), Some(message.clone())),
+            // An answer to one question must not land on the next.
+            None if draft.task.status_seq != asked => Err(Refusal::NotWaiting),
+            None => draft.answer(message.clone(), prompt.notes()),
+        })
+    }
+
+    fn is_resend(&self, log: &Log, message: &Message) -> bool {
+        let window = Duration::from_millis(self.call.config.dedupe_window_ms);
+        // The first message had no task id, so it is never the same as one that has.
+        log.entries.iter().skip(1).any(|entry| {
+            let same = |earlier: &Message| {
+                earlier.message_id == message.message_id && earlier.parts == message.parts
+            };
+            matches!(&entry.event, Event::Message(earlier) if same(earlier))
+                && self.store().now() < entry.at + window
+        })
+    }
+
+    fn fingerprint(&self, agent: &AgentId, message: &Message) -> Option<String> {
+        let wanted = self.call.config.dedupe_window_ms > 0 && !message.message_id.is_empty();
+        let same = (agent, &message.message_id, &message.context_id, &message.parts);
+        wanted.then(|| domain::digest(Json::of(&same).as_str())[..32].to_owned())
+    }
+
+    /// The head has the ids, and whatever a peer sends is the user's side of the conversation.
+    fn as_stored(&self, mut message: Message) -> Message {
+        if message.message_id.is_empty() {
+            message.message_id = TaskId::generated(self.store().random()).to_string();
+        }
+        Message { task_id: None, context_id: None, role: Role::User, ..message }
+    }
+}
+
+/// W3C Trace Context: version, trace id, parent id and flags, in lower-case hex.
+fn is_traceparent(value: &str) -> bool {
+    value.split('-').map(str::len).eq([2, 32, 16, 2])
+        && value.bytes().all(|byte| b"0123456789abcdef-".contains(&byte))
+}

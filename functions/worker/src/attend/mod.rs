@@ -1,0 +1,190 @@
+//! One worker's time with one task, from taking its lease to giving it up.
+//!
+//! The loop has two halves: [`steer`] acts on the stored task and the clock, and [`listen`] acts
+//! on what the backend says.
+
+mod listen;
+mod steer;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use backends::{Backend, Events};
+use domain::abilities::Abilities;
+use domain::config::Agent;
+use domain::history::Line;
+use domain::limits::{HANDOVER_MARGIN, LEASE};
+use domain::output::Buffer;
+use domain::{Draft, Ending, Log, Stamp, Time};
+use futures_util::StreamExt;
+use runtime::telemetry;
+use store::UpdateError;
+
+use crate::Worker;
+
+/// Between writes of output. With lease renewals, this is under 12 and 2 write units a second.
+const STREAMED_FLUSH: Duration = Duration::from_millis(90);
+const FLUSH: Duration = Duration::from_secs(1);
+/// Between looks for a cancel or a decision.
+const POLL: Duration = Duration::from_millis(500);
+const RENEW_AFTER: Duration = Duration::from_secs(10);
+
+pub(crate) struct Attendant<'a> {
+    worker: &'a Worker,
+    log: &'a mut Log,
+    id: Stamp,
+    agent: &'a Agent,
+    abilities: Abilities,
+    backend: Arc<dyn Backend>,
+    history: Vec<Line>,
+    /// What the backend is saying. Dropping it hangs up.
+    events: Option<Events>,
+    /// Set while `events` follows a request to stop.
+    stopping_since: Option<Time>,
+    output: Buffer,
+    flush_at: Time,
+    poll_at: Time,
+    leave_at: Time,
+}
+
+impl<'a> Attendant<'a> {
+    pub(crate) fn new(
+        worker: &'a Worker,
+        log: &'a mut Log,
+        id: Stamp,
+        agent: &'a Agent,
+        backend: Arc<dyn Backend>,
+        history: Vec<Line>,
+        deadline: Time,
+    ) -> Self {
+        let now = worker.store.now();
+        let margin = HANDOVER_MARGIN.min((deadline - now) / 4);
+        Self {
+            output: Buffer::continuing(log),
+            flush_at: if log.task.origin.streamed { now } else { now + FLUSH },
+            poll_at: now + POLL,
+            leave_at: now + (deadline - now).saturating_sub(margin),
+            abilities: agent.backend.abilities(),
+            events: None,
+            stopping_since: None,
+            worker,
+            log,
+            id,
+            agent,
+            backend,
+            history,
+        }
+    }
+
+    /// `call_is_ours` if this worker's claim also recorded the intent to call the backend.
+    pub(crate) async fn attend(mut self, call_is_ours: bool) -> Result<(), UpdateError> {
+        let had_ended = self.log.task.state.is_terminal();
+        if call_is_ours {
+            self.call().await?;
+        }
+        while self.holds_lease() {
+            self.upkeep().await?;
+            if !self.holds_lease() || self.steer().await? {
+                continue;
+            }
+            let pause = self.next_chore() - self.now();
+            let Some(events) = &mut self.events else { break };
+            if let Ok(event) = tokio::time::timeout(pause, events.next()).await {
+                self.listen(event).await?;
+            }
+        }
+        let task = &self.log.task;
+        if task.state.is_terminal() && !had_ended {
+            let millis = (task.status_at - task.created).as_millis() as u64;
+            tracing::info!(agent = %task.agent, state = task.state.name(), millis, "the task ended");
+            telemetry::count(if task.state == protocol::State::Failed {
+                "TasksFailed"
+            } else {
+                "TasksFinished"
+            });
+        }
+        Ok(())
+    }
+
+    fn now(&self) -> Time {
+        self.worker.store.now()
+    }
+
+    fn holds_lease(&self) -> bool {
+        self.log.task.lease.is_some_and(|lease| lease.worker == self.id)
+    }
+
+    fn renew_at(&self) -> Time {
+        let until = self.log.task.lease.map_or(0, |lease| lease.until.0);
+        Time(until.saturating_sub((LEASE - RENEW_AFTER).as_millis() as u64))
+    }
+
+    fn next_chore(&self) -> Time {
+        let chore = self.poll_at.min(self.renew_at());
+        if self.output.is_empty() { chore } else { chore.min(self.flush_at) }
+    }
+
+    /// Renews, flushes or polls if one is due.
+    async fn upkeep(&mut self) -> Result<(), UpdateError> {
+        let now = self.now();
+        if now >= self.renew_at() {
+            self.commit(Draft::renew).await?;
+        } else if now >= self.flush_at && !self.output.is_empty() {
+            self.commit(|_| {}).await?;
+        } else if now >= self.poll_at {
+            if let Err(error) = self.worker.store.catch_up(self.log).await {
+                tracing::warn!(%error, "could not look at the task");
+            }
+            self.poll_at = self.now() + POLL;
+        }
+        Ok(())
+    }
+
+    /// Stores the buffered output and `change` together, if this worker still has the task.
+    async fn commit<T>(
+        &mut self,
+        mut change: impl FnMut(&mut Draft) -> T,
+    ) -> Result<T, UpdateError> {
+        let (pending, id, seq, began) = (self.output.take(), self.id, self.log.seq(), self.now());
+        let update = self.worker.store.update(self.log, |draft| {
+            draft.hold(id)?;
+            draft.append(&pending);
+            Ok(change(draft))
+        });
+        let result = update.await?;
+        if !pending.is_empty() {
+            let period = if self.log.task.origin.streamed { STREAMED_FLUSH } else { FLUSH };
+            // With a slow store, half a period is still left for reading the backend.
+            self.flush_at = (began + period).max(self.now() + period / 2);
+        }
+        // Getting the next slot proves that nobody else wrote.
+        if self.log.seq() > seq {
+            self.poll_at = self.now() + POLL;
+        }
+        Ok(result)
+    }
+
+    /// Ends the task when its run is known to be over.
+    async fn finish(&mut self, ending: Ending) -> Result<(), UpdateError> {
+        self.events = None;
+        self.commit(|draft| {
+            draft.end(ending.clone(), false);
+            draft.settle();
+        })
+        .await
+    }
+
+    /// Fails the task although its run may be alive, which then owes the backend a stop.
+    async fn abort(&mut self, reason: &str) -> Result<(), UpdateError> {
+        tracing::warn!(reason, "giving up on the run");
+        (self.events, self.stopping_since) = (None, None);
+        let can_stop = self.abilities.stop == domain::abilities::Stop::ByRequest;
+        self.commit(|draft| match draft.task.state.is_terminal() {
+            true => draft.stop_unconfirmed(),
+            false => {
+                draft.end(Ending::Failed(reason.to_owned()), can_stop && draft.task.may_be_alive())
+            }
+        })
+        .await
+    }
+}

@@ -1,0 +1,144 @@
+//! Calls a task's webhooks: in order, at least once, and in an invocation apart from the run.
+
+use std::time::Duration;
+
+use domain::limits::LEASE;
+use domain::output::Chunk;
+use domain::webhook::{self, Reach};
+use domain::{Lease, Log, Seq, Shown, TaskKey, Time};
+use futures_util::future::join_all;
+use protocol::v03::V03;
+use protocol::{Dialect, Json, StreamEvent};
+use runtime::telemetry;
+use store::{Error, StoredWebhook};
+
+use crate::Worker;
+
+/// A longer wait for a retry is left to the sweeper.
+const LONGEST_SLEEP: Duration = Duration::from_secs(8);
+/// The output that one call carries, when chunks are joined.
+const JOINED_BYTES: usize = 256 * 1024;
+
+impl Worker {
+    pub(crate) async fn deliver(&self, key: &TaskKey, deadline: Time) -> Result<(), Error> {
+        let (log, mut webhooks) = tokio::try_join!(self.store.load(key), self.store.webhooks(key))?;
+        webhooks.retain(|stored| stored.webhook.may_be_called(self.store.now()));
+        let Some(log) = log else { return self.store.drop_webhooks(key).await };
+        let owner = &log.task.owner;
+        tracing::Span::current().record("peer", owner.peer.as_str());
+        // The list is read again here, so that taking an origin off it stops calls that are owed.
+        let peer = self
+            .store
+            .peer(&owner.tenant, &owner.peer)
+            .await?
+            .filter(|peer| peer.epoch == owner.epoch);
+        let allowed = peer.map(|peer| peer.settings.webhooks).unwrap_or_default();
+        let deliveries = webhooks.into_iter().map(|stored| {
+            let reach = webhook::reach(&allowed, &stored.webhook.config.url);
+            self.deliver_to(log.clone(), stored, reach, deadline)
+        });
+        // A conflict means that another worker has the webhook, or that it was replaced or deleted.
+        let failed = join_all(deliveries)
+            .await
+            .into_iter()
+            .filter_map(Result::err)
+            .find(|it| !matches!(it, Error::Conflict));
+        failed.map_or(Ok(()), Err)
+    }
+
+    async fn deliver_to(
+        &self,
+        mut log: Log,
+        mut stored: StoredWebhook,
+        reach: Option<Reach>,
+        deadline: Time,
+    ) -> Result<(), Error> {
+        let (store, worker) = (&self.store, self.store.stamp());
+        let Some(reach) = reach else {
+            stored.webhook.give_up();
+            report_given_up();
+            return store.save_webhook(&log.task, &mut stored).await;
+        };
+        loop {
+            let out_of_time = store.now() + Duration::from_secs(2) >= deadline;
+            let next = next_call(&log, stored.webhook.delivered, stored.webhook.dialect)
+                .filter(|_| !out_of_time);
+            let Some((seq, body)) = next else {
+                stored.webhook.rest(&log, store.now());
+                store.save_webhook(&log.task, &mut stored).await?;
+                // A wake-up that came while the lease was held was turned away, so look once more.
+                let seen = log.seq();
+                if stored.webhook.due().is_some() && !out_of_time {
+                    store.catch_up(&mut log).await?;
+                }
+                if log
+                    .updates(seen)
+                    .any(|(_, update)| matches!(update, StreamEvent::StatusUpdate(_)))
+                {
+                    continue;
+                }
+                return Ok(());
+            };
+
+            stored.webhook.lease = Some(Lease { worker, until: store.now() + LEASE });
+            store.save_webhook(&log.task, &mut stored).await?;
+            let webhook = &mut stored.webhook;
+            let Err(problem) =
+                self.outside.post(&webhook.config, webhook.dialect, reach, body).await
+            else {
+                (webhook.delivered, webhook.failures) = (seq, 0);
+                continue;
+            };
+            tracing::warn!(problem, failures = webhook.failures, "a webhook call failed");
+            let delay = webhook.failed(store.now());
+            store.save_webhook(&log.task, &mut stored).await?;
+            match delay {
+                Some(delay) if delay <= LONGEST_SLEEP && store.now() + delay < deadline => {
+                    tokio::time::sleep(delay).await
+                }
+                Some(_) => return Ok(()),
+                None => {
+                    report_given_up();
+                    return Ok(());
+                }
+            }
+            store.catch_up(&mut log).await?;
+        }
+    }
+}
+
+fn report_given_up() {
+    tracing::error!("gave up on a webhook");
+    telemetry::count("WebhooksGivenUp");
+}
+
+/// The body of the next call, and the last entry that it covers.
+fn next_call(log: &Log, delivered: Seq, dialect: Dialect) -> Option<(Seq, Json)> {
+    let mut updates = log.updates(delivered);
+    if dialect == Dialect::V03 {
+        // 0.3 sends the whole task, at each change of status.
+        let (seq, _) =
+            updates.find(|(_, update)| matches!(update, StreamEvent::StatusUpdate(_)))?;
+        let then = Log {
+            entries: log.entries[..seq as usize].to_vec(),
+            task: log.task.clone(),
+            stamp: log.stamp,
+        };
+        return Some((seq, Json::of(&V03(&then.view(Shown::ALL)))));
+    }
+    let (mut seq, mut first) = updates.next()?;
+    if let StreamEvent::ArtifactUpdate(update) = &mut first {
+        let artifact = std::mem::take(&mut update.artifact);
+        let mut joined = Chunk { artifact, append: update.append, last: update.last_chunk };
+        for (next_seq, entry) in log.after(seq) {
+            let is_full = joined.artifact.parts.iter().map(protocol::Part::size).sum::<usize>()
+                >= JOINED_BYTES;
+            match &entry.event {
+                domain::Event::Output(chunk) if !is_full && joined.absorb(chunk) => seq = next_seq,
+                _ => break,
+            }
+        }
+        (update.artifact, update.last_chunk) = (joined.artifact, joined.last);
+    }
+    Some((seq, Json::of(&first)))
+}

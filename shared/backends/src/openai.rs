@@ -1,0 +1,99 @@
+//! Streamed chat completions.
+
+use std::sync::Arc;
+
+use async_stream::try_stream;
+use domain::abilities::media_type;
+use domain::prompt::Prompt;
+use futures_util::future::BoxFuture;
+use protocol::Content;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use crate::http::{self, Frames, Http};
+use crate::{Backend, Event, Events, Turn, events, reason};
+
+pub(crate) struct OpenAi {
+    pub(crate) http: Http,
+    pub(crate) model: String,
+    pub(crate) instructions: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Frame {
+    choices: Option<Vec<Choice>>,
+    error: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+struct Choice {
+    delta: Option<Delta>,
+    finish_reason: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Delta {
+    content: Option<String>,
+}
+
+/// A user message's content: a string, or blocks if there are images.
+pub(crate) fn content(prompt: &Prompt) -> Value {
+    if prompt.files.is_empty() {
+        return json!(prompt.text);
+    }
+    let images = prompt.files.iter().filter_map(|file| {
+        let Content::Raw(bytes) = &file.content else { return None };
+        let url = format!("data:{};base64,{bytes}", media_type(file));
+        Some(json!({ "type": "image_url", "image_url": { "url": url } }))
+    });
+    let text = (!prompt.text.is_empty()).then(|| json!({ "type": "text", "text": prompt.text }));
+    text.into_iter().chain(images).collect()
+}
+
+impl Backend for OpenAi {
+    fn start(self: Arc<Self>, turn: Turn) -> Events {
+        let system =
+            self.instructions.iter().map(|text| json!({ "role": "system", "content": text }));
+        let user = json!({ "role": "user", "content": content(&turn.prompt) });
+        let messages: Value =
+            system.chain(turn.history.iter().map(|line| json!(line))).chain([user]).collect();
+        let body = json!({ "model": self.model, "stream": true, "messages": messages });
+        let request = self.http.post(&["chat", "completions"], &body);
+        events(try_stream! {
+            let mut frames = Frames::of(http::call(request).await?);
+            let mut answered = false;
+            let finish = loop {
+                let frame = frames.next().await?.ok_or(Event::lost(reason::CUT))?;
+                if frame.data.trim() == "[DONE]" {
+                    break "stop".to_owned();
+                }
+                let frame: Frame = http::parse(frame.data)?;
+                if frame.error.is_some() {
+                    break "error".to_owned();
+                }
+                let Some(choice) = frame.choices.into_iter().flatten().next() else { continue };
+                let finish = choice.finish_reason.filter(|reason| !reason.is_empty());
+                // A frame that reports an error may carry the error's text as content.
+                let text = choice.delta.and_then(|delta| delta.content);
+                if let Some(text) = text.filter(|_| finish.as_deref() != Some("error")) {
+                    answered |= !text.trim().is_empty();
+                    yield Event::text(text);
+                }
+                if let Some(finish) = finish {
+                    break finish;
+                }
+            };
+            yield match finish.as_str() {
+                "stop" | "eos" | "eos_token" | "end_turn" | "stop_sequence" if answered => Event::Done,
+                "stop" => Event::failed(reason::EMPTY),
+                "length" | "content_filter" => Event::failed(reason::INCOMPLETE),
+                _ => Event::failed(reason::ERROR),
+            };
+        })
+    }
+
+    fn probe(&self) -> BoxFuture<'_, Result<(), String>> {
+        Box::pin(http::probe(self.http.get(&["models"])))
+    }
+}

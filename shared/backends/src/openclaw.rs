@@ -1,0 +1,109 @@
+//! OpenClaw's `/v1/responses`. It has no cancel route: hanging up aborts the run.
+
+use std::sync::Arc;
+
+use async_stream::try_stream;
+use domain::abilities::media_type;
+use futures_util::future::BoxFuture;
+use protocol::{Content, Part};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::http::{self, Frames, Http};
+use crate::{Backend, Caller, Event, Events, Turn, events, reason};
+
+/// What OpenClaw reports as a success when the agent said nothing.
+const FILLER: &str = "No response from OpenClaw.";
+
+pub(crate) struct OpenClaw {
+    pub(crate) http: Http,
+    pub(crate) agent: Option<String>,
+    pub(crate) instructions: Option<String>,
+    pub(crate) caller: Caller,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Frame {
+    r#type: String,
+    delta: String,
+    response: Response,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Response {
+    output: Vec<Item>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Item {
+    r#type: String,
+    text: String,
+    content: Vec<Item>,
+}
+
+impl Response {
+    fn text(self) -> String {
+        let messages = self.output.into_iter().filter(|item| item.r#type == "message");
+        messages.flat_map(|item| item.content).map(|block| block.text).collect()
+    }
+}
+
+fn attachment(file: &Part) -> Option<Value> {
+    let Content::Raw(bytes) = &file.content else { return None };
+    let media_type = media_type(file);
+    let mut source = json!({ "type": "base64", "media_type": media_type, "data": bytes });
+    if media_type.starts_with("image/") {
+        return Some(json!({ "type": "input_image", "source": source }));
+    }
+    if let Some(name) = &file.filename {
+        source["filename"] = json!(name);
+    }
+    Some(json!({ "type": "input_file", "source": source }))
+}
+
+impl Backend for OpenClaw {
+    fn start(self: Arc<Self>, Turn { prompt, .. }: Turn) -> Events {
+        let text =
+            (!prompt.text.is_empty()).then(|| json!({ "type": "input_text", "text": prompt.text }));
+        let content: Value =
+            text.into_iter().chain(prompt.files.iter().filter_map(attachment)).collect();
+        let mut body = json!({
+            "model": self.agent.as_ref().map_or("openclaw".to_owned(), |id| format!("openclaw/{id}")),
+            "input": [{ "type": "message", "role": "user", "content": content }],
+            "user": self.caller.session,
+            "stream": true,
+        });
+        if let Some(instructions) = &self.instructions {
+            body["instructions"] = json!(instructions);
+        }
+        // The least scope that may run an agent. Only token mode ignores it.
+        let request =
+            self.http.post(&["responses"], &body).header("x-openclaw-scopes", "operator.write");
+        events(try_stream! {
+            let mut frames = Frames::of(http::call(request).await?);
+            let answer = loop {
+                let frame = frames.next().await?.filter(|frame| frame.data != "[DONE]");
+                let frame: Frame = http::parse(frame.ok_or(Event::lost(reason::CUT))?.data)?;
+                match frame.r#type.as_str() {
+                    "response.output_text.delta" if frame.delta != FILLER => yield Event::text(frame.delta),
+                    "response.completed" => break frame.response.text(),
+                    "response.incomplete" => Err(Event::failed(reason::INCOMPLETE))?,
+                    "response.failed" | "error" => Err(Event::failed(reason::ERROR))?,
+                    _ => {}
+                }
+            };
+            if answer.trim().is_empty() || answer == FILLER {
+                Err(Event::failed(reason::EMPTY))?;
+            }
+            yield Event::answer(answer);
+            yield Event::Done;
+        })
+    }
+
+    fn probe(&self) -> BoxFuture<'_, Result<(), String>> {
+        Box::pin(http::probe(self.http.get(&["models"])))
+    }
+}
