@@ -21,7 +21,7 @@ pub async fn handle(store: &Store, request: &Request) -> Response<String> {
         return response;
     }
     let config = match store.tenant(&scope.tenant, 0).await {
-        Ok(config) => config,
+        Ok(config) => config.filter(|config| config.enabled),
         Err(error) => {
             tracing::error!(%error, request = request.id, tenant = %scope.tenant, "the store failed");
             return refusal(

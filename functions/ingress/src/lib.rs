@@ -71,7 +71,8 @@ impl Ingress {
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
             .map(|(_, token)| Token::new(token));
         let token = token.filter(|token| token.weakness().is_none()).ok_or_else(auth::refusal)?;
-        let config = self.store.tenant(&scope.tenant, 0).await?.ok_or_else(auth::refusal)?;
+        let config = self.store.tenant(&scope.tenant, 0).await?;
+        let config = config.filter(|config| config.enabled).ok_or_else(auth::refusal)?;
         let peer = self.tokens.authenticate(&self.store, &scope.tenant, token).await?;
         span.record("peer", peer.name.as_str());
         // The peer may have been read after an apply that the cached tenant is from before.

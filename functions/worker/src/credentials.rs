@@ -24,38 +24,36 @@ struct Cached {
 }
 
 impl Worker {
-    /// The agent's key and headers. `None` if a secret that it names is gone.
+    /// The agent's key and headers.
     pub(crate) async fn credentials(
         &self,
         tenant: &Tenant,
         agent: &Agent,
         revision: u64,
-    ) -> Result<Option<Credentials>, Error> {
+    ) -> Result<Credentials, Error> {
         let read = async |name: &Option<String>| match name {
             Some(name) => {
-                Ok(self.secret(secrets::backend_secret(tenant, name), revision).await?.map(Some))
+                self.secret(secrets::backend_secret(tenant, name), revision).await.map(Some)
             }
-            None => Ok::<_, Error>(Some(None)),
+            None => Ok(None),
         };
-        let (Some(key), Some(headers)) = tokio::try_join!(read(&agent.key), read(&agent.headers))?
-        else {
-            return Ok(None);
-        };
+        let (key, headers) = tokio::try_join!(biased; read(&agent.key), read(&agent.headers))?;
         let headers = headers.map(|json| serde_json::from_str(json.reveal())).transpose()?;
-        Ok(Some(Credentials { key, headers: headers.unwrap_or_default() }))
+        Ok(Credentials { key, headers: headers.unwrap_or_default() })
     }
 
-    async fn secret(&self, name: String, revision: u64) -> Result<Option<Token>, Error> {
+    async fn secret(&self, name: String, revision: u64) -> Result<Token, Error> {
         let cache = || self.secrets.0.lock().unwrap_or_else(PoisonError::into_inner);
         let now = self.store.now();
         if let Some(cached) = cache().get(&name)
             && now < cached.read + FRESH
             && cached.revision == revision
         {
-            return Ok(Some(cached.value.clone()));
+            return Ok(cached.value.clone());
         }
-        let value = self.store.secrets.get(&name).await?.as_deref().map(Token::new);
-        cache().extend(value.clone().map(|value| (name, Cached { value, read: now, revision })));
+        let missing = || Error::Unavailable(format!("the secret {name} is missing; run `apply`"));
+        let value = Token::new(&self.store.secrets.get(&name).await?.ok_or_else(missing)?);
+        cache().insert(name, Cached { value: value.clone(), read: now, revision });
         Ok(value)
     }
 }

@@ -75,21 +75,21 @@ impl Worker {
         let (call_is_ours, needs) = tokio::join!(claim, needs);
         let call_is_ours = call_is_ours?;
         match needs {
-            Ok((Some(credentials), history)) => {
+            Ok((credentials, history)) => {
                 let backend = self.outside.backend(agent, &credentials, caller(&task));
                 Attendant::new(self, log, worker, agent, backend, history, deadline)
                     .attend(call_is_ours)
                     .await
             }
-            Ok((None, _)) => {
-                let reason = "The agent's key is missing.";
-                self.store
-                    .update(log, |draft| draft.hold(worker).map(|()| give_up(draft, reason)))
-                    .await
-            }
+            // This includes a key that an apply is just replacing, so the task is tried again.
             Err(error) => {
                 let let_go = |draft: &mut Draft| match call_is_ours {
-                    true => drop(draft.call_refused(None)),
+                    true => _ = draft.call_refused(None),
+                    false
+                        if draft.now >= draft.task.deadline() || draft.task.state.is_terminal() =>
+                    {
+                        give_up(draft, "The gateway could not read the agent's key.");
+                    }
                     false => draft.hand_over(),
                 };
                 self.store.update(log, |draft| draft.hold(worker).map(|()| let_go(draft))).await?;

@@ -15,7 +15,7 @@ use async_trait::async_trait;
 use backends::{Backend, Caller, Credentials};
 use domain::config::Agent;
 use domain::webhook::Reach;
-use domain::{AgentId, ContextId, Owner, Task, TaskId, Tenant, Time};
+use domain::{AgentId, ContextId, Task, TaskId, Tenant, Time};
 use protocol::{Dialect, Json, PushConfig};
 use serde::{Deserialize, Serialize};
 use store::{Error, Job, Store, UpdateError};
@@ -89,22 +89,12 @@ impl Worker {
         let Some(agent) = config.as_ref().and_then(|config| config.agents.get(id)) else {
             return problem("the worker does not know this agent");
         };
-        let Some(credentials) = self.credentials(&tenant, agent, u64::MAX).await? else {
-            return problem("its key is missing from the secrets; run `apply` again");
+        let credentials = match self.credentials(&tenant, agent, self.store.stamp().0).await {
+            Ok(credentials) => credentials,
+            Err(error) => return problem(&error.to_string()),
         };
         let random = self.store.random();
-        let caller = Caller {
-            owner: Owner {
-                tenant,
-                peer: id.as_str().parse().map_err(|it: &str| Error::Unreadable(it.into()))?,
-                epoch: self.store.stamp(),
-            },
-            task: TaskId::generated(random),
-            context: ContextId::generated(random),
-            session: String::new(),
-            hops: 0,
-            traceparent: None,
-        };
+        let caller = Caller::of_operator(TaskId::generated(random), ContextId::generated(random));
         Ok(Report {
             problem: self.outside.backend(agent, &credentials, caller).probe().await.err(),
         })

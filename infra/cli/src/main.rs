@@ -1,1 +1,64 @@
-fn main() {}
+//! The `a2a-gateway` command: operates a deployed stack or a local `dev` host.
+
+mod args;
+mod commands;
+mod config;
+mod console;
+mod dev;
+mod operator;
+mod target;
+mod terminal;
+mod views;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+
+use crate::args::{Args, Command, OperatorCommand};
+use crate::commands::{apply, approvals, doctor, files, peers, send, tasks, tenants};
+use crate::target::Target;
+use crate::terminal::Output;
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let args = Args::parse();
+    match run(args).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", terminal::plain(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(Args { place, json, command }: Args) -> Result<()> {
+    let out = Output { json };
+    match command {
+        Command::Dev(options) => dev::run(&place, &options).await,
+        Command::Init { file } => files::init(&file, out),
+        Command::Check { file } => files::check(&file, out),
+        Command::Schema => files::schema(),
+        Command::ImportOpenclaw { file } => files::import_openclaw(&file, out),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Args::command(), "a2a-gateway", &mut script);
+            terminal::print(&String::from_utf8(script)?);
+            Ok(())
+        }
+        Command::Send(options) => send::run(&place, options, out).await,
+        Command::Operator(command) => operate(Target::open(&place).await?, command, out).await,
+    }
+}
+
+async fn operate(target: Target, command: OperatorCommand, out: Output) -> Result<()> {
+    match command {
+        OperatorCommand::Apply { file, dry_run } => apply::run(&target, &file, dry_run, out).await,
+        OperatorCommand::Peer(command) => peers::run(&target, command, out).await,
+        OperatorCommand::Tenant(command) => tenants::run(target, command, out).await,
+        OperatorCommand::Tasks(command) => tasks::run(&target, command, out).await,
+        OperatorCommand::Approvals(command) => approvals::run(&target, command, out).await,
+        OperatorCommand::Doctor { peer } => doctor::run(&target, peer, out).await,
+        OperatorCommand::Console { port } => console::run(target, port).await,
+    }
+}

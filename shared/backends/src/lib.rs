@@ -28,6 +28,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use protocol::{Message, Part};
 
+pub use crate::a2a::task_id as a2a_task_id;
 use crate::http::Http;
 
 /// A reason is shown to the peer, so it never holds a URL, a key or the backend's own words.
@@ -81,6 +82,15 @@ pub struct Caller {
     pub session: String,
     pub hops: u8,
     pub traceparent: Option<String>,
+}
+
+impl Caller {
+    /// For a call that no peer made: a probe, or a message from the command line.
+    pub fn of_operator(task: TaskId, context: ContextId) -> Self {
+        let peer = "operator".parse().expect("it is a valid name");
+        let owner = Owner { tenant: Default::default(), peer, epoch: Default::default() };
+        Self { owner, task, session: context.to_string(), context, hops: 0, traceparent: None }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -2,7 +2,8 @@
 
 use protocol::{Content, Part};
 
-use crate::config::Backend;
+use crate::AgentId;
+use crate::config::{Backend, TenantConfig};
 
 const IMAGES: &[&str] = &["image/png", "image/jpeg", "image/gif", "image/webp"];
 const OPENCLAW_FILES: &[&str] = &[
@@ -75,6 +76,13 @@ impl Backend {
             }
             Self::A2a { .. } => Abilities { pauses_live: true, files: Files::Any, ..with_runs },
         }
+    }
+}
+
+impl TenantConfig {
+    /// How an agent's runs are stopped. One that is no longer configured is left to the worker.
+    pub fn stop_of(&self, agent: &AgentId) -> Stop {
+        self.agents.get(agent).map_or(Stop::ByRequest, |agent| agent.backend.abilities().stop)
     }
 }
 

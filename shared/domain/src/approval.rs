@@ -88,6 +88,7 @@ pub struct Approval {
     pub asked_at: Time,
     pub deadline: Time,
     pub outcome: Outcome,
+    #[serde(skip)]
     pub decided_by: Option<Decider>,
     pub decided_at: Option<Time>,
 }

@@ -12,6 +12,8 @@ use crate::{AgentId, ContextId, Owner, PeerName, Stamp, Tenant};
 pub struct TenantConfig {
     /// Rises with every apply, so a worker can tell that its copy is older than a task's.
     pub revision: u64,
+    /// Off, the tenant has no card and takes no calls.
+    pub enabled: bool,
     pub name: String,
     pub description: String,
     pub advertised_url: Option<Url>,
@@ -33,6 +35,7 @@ impl Default for TenantConfig {
     fn default() -> Self {
         Self {
             revision: 0,
+            enabled: true,
             name: "a2a-gateway".to_owned(),
             description: "Agents that take tasks over A2A.".to_owned(),
             advertised_url: None,

@@ -201,6 +201,10 @@ impl Task {
         }
     }
 
+    pub fn is_being_canceled(&self) -> bool {
+        self.cancel_requested && !self.state.is_terminal()
+    }
+
     pub fn has_open_question(&self) -> bool {
         self.pause().is_some_and(|pause| pause.kind == PauseKind::Question)
             && !self.cancel_requested

@@ -73,7 +73,9 @@ fn decode(call: &Call, path: &str) -> Result<Operation, Error> {
         }
         ("GET", ["extendedAgentCard"]) => (Method::ExtendedCard, vec![]),
         (verb, _) => {
-            return Err(ErrorKind::MethodNotFound.because(format!("No operation is {verb} /{path}")));
+            return Err(
+                ErrorKind::MethodNotFound.because(format!("No operation is {verb} /{path}"))
+            );
         }
     };
 

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use domain::abilities::Stop;
 use domain::{Refusal, Shown, Task};
 use protocol::{Error, ErrorKind, State, TaskQuery};
 use store::UpdateError;
@@ -24,8 +23,7 @@ impl Exchange {
 
     pub(super) async fn cancel(&mut self, query: &TaskQuery) -> Result<Outcome, Error> {
         let mut log = self.task(&query.id).await?;
-        let agent = self.call.config.agents.get(&log.task.agent);
-        let stop = agent.map_or(Stop::ByRequest, |agent| agent.backend.abilities().stop);
+        let stop = self.call.config.stop_of(&log.task.agent);
         let ended = || ErrorKind::TaskNotCancelable.because("The task has already ended");
         self.store().update(&mut log, |draft| draft.cancel(stop)).await.map_err(
             |error| match error {
@@ -36,7 +34,7 @@ impl Exchange {
         tracing::info!(task = %log.task.id, "a cancel was requested");
 
         // Until the first byte is due, the answer can still be a refusal.
-        let is_decided = |task: &Task| task.state.is_terminal() || !task.cancel_requested;
+        let is_decided = |task: &Task| !task.is_being_canceled();
         let log = follow::until(&self.call, log, self.call.received + KEEP_ALIVE, is_decided).await;
         match log.task.state {
             State::Canceled => Ok(Answer::Task(log.view(Shown::ALL)).into()),

@@ -87,7 +87,7 @@ impl Attendant<'_> {
     }
 
     /// In doubt, the operator decides.
-    async fn peer_may_approve(&self) -> bool {
+    async fn peer_may_approve(&mut self) -> bool {
         let task = &self.log.task;
         let peer =
             self.worker.store.peer(&task.owner.tenant, &task.owner.peer).await.ok().flatten();

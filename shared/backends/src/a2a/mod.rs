@@ -53,6 +53,11 @@ impl Run {
     }
 }
 
+/// The downstream task's id, from the name in [`Event::Started`].
+pub fn task_id(run: &str) -> Option<String> {
+    serde_json::from_str::<Run>(run).ok().map(|run| run.id)
+}
+
 #[derive(Serialize)]
 struct SendParams {
     message: Json,

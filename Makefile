@@ -1,0 +1,61 @@
+.PHONY: run test interop interop-quick lint watch deploy bench simulate soak fuzz
+
+INSTALL := tests/interop/install.sh
+OFFLINE := tests/interop/offline.sh
+PYTEST := $(OFFLINE) .tools/runner/bin/pytest
+QUICK_TOOLS := runner a2a03 a2a-js hermes sam lambda-python
+SLOW_TOOLS := ministack cargo-lambda langgraph openclaw browser
+PORT ?= 8787
+SEEDS ?= 10000
+
+run:
+	cargo run --locked --bin a2a-gateway -- dev --port $(PORT)
+
+# The end-to-end tests run the binaries, which `cargo test` alone does not build.
+test: debug
+	cargo test --locked --workspace
+
+interop: debug
+	$(INSTALL) $(QUICK_TOOLS) $(SLOW_TOOLS)
+	$(PYTEST) --ignore tests/interop/test_soak.py
+
+interop-quick: debug
+	$(INSTALL) $(QUICK_TOOLS)
+	$(PYTEST) -m 'not slow'
+
+lint:
+	$(INSTALL) runner lint
+	cargo fmt --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	.tools/runner/bin/ruff check
+	.tools/runner/bin/ruff format --check
+	.tools/runner/bin/mypy
+	tests/lint-js.sh
+
+watch:
+	infra/watch.sh
+
+deploy:
+	infra/deploy.sh
+
+bench: release
+	$(INSTALL) runner baseline
+	A2A_GATEWAY_BIN=$(CURDIR)/target/release PYTHONPATH=tests/interop:tests $(OFFLINE) .tools/runner/bin/python -m bench $(BENCH)
+
+# SEED=N replays one seed and prints what happened.
+simulate:
+	SEEDS=$(SEEDS) cargo test --locked --workspace --test simulation -- --nocapture
+
+soak: release
+	$(INSTALL) runner
+	A2A_GATEWAY_BIN=$(CURDIR)/target/release $(PYTEST) -s tests/interop/test_soak.py
+
+fuzz:
+	CASES=1000000 cargo test --locked --workspace --test simulation fuzz -- --nocapture
+
+.PHONY: debug release
+debug:
+	cargo build --locked --workspace
+
+release:
+	cargo build --locked --workspace --release

@@ -1,0 +1,234 @@
+//! The command line. The doc comments here are its help.
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+use domain::{AgentId, ContextId, PeerName, TaskId, Tenant};
+use protocol::State;
+use url::Url;
+
+const EXAMPLES: &str = "\
+Examples:
+  a2a-gateway dev                                  run locally with an echo agent
+  a2a-gateway send 'Hello'                         send a task to that
+  a2a-gateway --stack prod apply gateway.json5     configure a deployed stack
+  a2a-gateway --stack prod approvals list --json
+
+Exit codes: 0 success, 1 failure (also a failed task or check), 2 wrong usage.";
+
+/// A serverless Agent2Agent (A2A) gateway
+#[derive(Parser)]
+#[command(name = "a2a-gateway", version, after_help = EXAMPLES)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    pub(crate) place: Place,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub(crate) json: bool,
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Which gateway")]
+pub(crate) struct Place {
+    /// A deployed stack, reached with the standard AWS settings
+    #[arg(long, global = true, value_name = "NAME", conflicts_with = "data_dir")]
+    pub(crate) stack: Option<String>,
+    /// The folder of a local `dev` [default: .a2a-gateway]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub(crate) data_dir: Option<PathBuf>,
+    /// The tenant
+    #[arg(long, global = true, value_name = "NAME", default_value = "default")]
+    pub(crate) tenant: Tenant,
+}
+
+impl Place {
+    pub(crate) fn data_dir(&self) -> PathBuf {
+        self.data_dir.clone().unwrap_or_else(|| ".a2a-gateway".into())
+    }
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Run the whole gateway on 127.0.0.1, with an embedded DynamoDB
+    #[command(after_help = "Example:\n  a2a-gateway dev --config gateway.json5 --port 8080")]
+    Dev(Dev),
+    /// Write a commented config file to start from
+    Init {
+        /// Where to write it; an existing file is left alone
+        #[arg(default_value = "gateway.json5")]
+        file: PathBuf,
+    },
+    /// Check a config file without applying it
+    Check {
+        /// A JSON5 config file
+        file: PathBuf,
+    },
+    /// Print the JSON Schema of the config file
+    Schema,
+    /// Turn OpenClaw's A2A settings into a config, and list what could not be carried
+    #[command(
+        after_help = "Example:\n  a2a-gateway import-openclaw ~/.openclaw/openclaw.json > gateway.json5"
+    )]
+    ImportOpenclaw {
+        /// An openclaw.json
+        file: PathBuf,
+    },
+    /// Send a task and stream its answer
+    #[command(after_help = "Examples:
+  a2a-gateway send --as buyer 'Quote 40 bolts'      to this gateway, as one of its peers
+  a2a-gateway send a2a:partner 'Hello'              to a peer, with its outboundToken
+  A2A_TOKEN=… a2a-gateway send --url https://example.com/a2a/v1 'Hello'")]
+    Send(Send),
+    #[command(flatten)]
+    Operator(OperatorCommand),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(a2a-gateway completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum OperatorCommand {
+    /// Check a config file, show what changes, and store it
+    #[command(
+        after_help = "Example:\n  HERMES_KEY=… a2a-gateway --stack prod --tenant acme apply acme.json5"
+    )]
+    Apply {
+        /// A JSON5 config file
+        file: PathBuf,
+        /// Only show what would change
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Peers and their tokens
+    #[command(
+        subcommand,
+        after_help = "Example:\n  a2a-gateway --stack prod peer rotate buyer --now"
+    )]
+    Peer(PeerCommand),
+    /// Tenants; `apply` with --tenant adds one
+    #[command(subcommand)]
+    Tenant(TenantCommand),
+    /// Tasks of all peers
+    #[command(
+        subcommand,
+        after_help = "Example:\n  a2a-gateway tasks list --peer buyer --state failed"
+    )]
+    Tasks(TasksCommand),
+    /// Requests that wait for a decision
+    #[command(subcommand)]
+    Approvals(ApprovalsCommand),
+    /// Check the card, a token, each backend and a whole task, and say what to fix
+    Doctor {
+        /// The peer whose token and agent are tried [default: the first]
+        #[arg(long = "as", value_name = "PEER")]
+        peer: Option<PeerName>,
+    },
+    /// Serve a web page for tasks and approvals on 127.0.0.1
+    Console {
+        /// The port [default: any free one]
+        #[arg(long, default_value_t = 0, hide_default_value = true)]
+        port: u16,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Dev {
+    /// Apply this first [default: what the folder holds, or an echo agent and one peer]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) config: Option<PathBuf>,
+    /// The port; 0 takes any free one
+    #[arg(long, default_value_t = 8787)]
+    pub(crate) port: u16,
+    /// Run only the local services, for functions under `cargo lambda watch` at this URL
+    #[arg(long, value_name = "URL")]
+    pub(crate) functions_at: Option<Url>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Send {
+    /// The text, after `a2a:PEER` if it goes to a peer
+    #[arg(required = true, num_args = 1..=2, value_names = ["a2a:PEER", "TEXT"])]
+    pub(crate) words: Vec<String>,
+    /// Send to this JSON-RPC endpoint, with the token in A2A_TOKEN
+    #[arg(long, conflicts_with_all = ["peer", "agent"])]
+    pub(crate) url: Option<Url>,
+    /// The peer to send as [default: the first]
+    #[arg(long = "as", value_name = "PEER")]
+    pub(crate) peer: Option<PeerName>,
+    /// The agent to send to [default: the peer's own]
+    #[arg(long, value_name = "ID")]
+    pub(crate) agent: Option<AgentId>,
+    /// The conversation to continue
+    #[arg(long, value_name = "ID")]
+    pub(crate) context: Option<ContextId>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum PeerCommand {
+    /// List the peers
+    List,
+    /// Print a peer's current token
+    Token { name: PeerName },
+    /// Issue a new token; the old one works until the overlap ends
+    Rotate {
+        name: PeerName,
+        /// For a leak: keep no older token
+        #[arg(long)]
+        now: bool,
+    },
+    /// End a peer's tokens; `rotate` issues a new one
+    Revoke { name: PeerName },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum TenantCommand {
+    /// List the tenants
+    List,
+    /// Remove a tenant with its peers and secrets; its tasks expire by themselves
+    Remove {
+        name: Tenant,
+        /// Do not ask
+        #[arg(long)]
+        yes: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum TasksCommand {
+    /// List tasks, newest first
+    List(TaskFilter),
+    /// Show a task with its timeline and output
+    Show { id: TaskId },
+    /// Follow a task until it ends
+    Watch { id: TaskId },
+    /// Cancel a task and stop its run
+    Cancel { id: TaskId },
+}
+
+#[derive(clap::Args, serde::Deserialize)]
+pub(crate) struct TaskFilter {
+    /// Only this peer's
+    #[arg(long)]
+    pub(crate) peer: Option<PeerName>,
+    /// Only those that are submitted, working, input-required, completed, failed, canceled or rejected
+    #[arg(long)]
+    pub(crate) state: Option<State>,
+    /// At most this many [default: 50]
+    #[arg(long)]
+    pub(crate) limit: Option<u16>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum ApprovalsCommand {
+    /// List the requests that wait
+    List,
+    /// Let the agent go ahead, this once
+    Approve { id: String },
+    /// Refuse the request; the agent carries on without it
+    Deny { id: String },
+}

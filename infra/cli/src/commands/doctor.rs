@@ -1,0 +1,154 @@
+//! Tries each link between a peer and an agent, and says what to fix.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use aws_sdk_lambda::primitives::Blob;
+use domain::config::TenantConfig;
+use domain::{AgentId, PeerName};
+use protocol::Json;
+use serde::Serialize;
+use serde_json::{Value, json};
+use store::Job;
+
+use super::send::Destination;
+use crate::target::Target;
+use crate::terminal::{self, Output};
+
+/// A waiting send holds two of Lambda's slots, and new accounts may have only ten.
+const LEAST_CONCURRENCY: i32 = 50;
+const TASK_PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Serialize)]
+struct Finding {
+    check: String,
+    ok: bool,
+    detail: String,
+}
+
+struct Doctor<'a> {
+    target: &'a Target,
+    base_url: String,
+    peer: Option<PeerName>,
+    http: reqwest::Client,
+}
+
+pub(crate) async fn run(target: &Target, peer: Option<PeerName>, out: Output) -> Result<()> {
+    let config = target.config().await?;
+    let http = reqwest::Client::builder()
+        .timeout(Duration::from_secs(15))
+        .redirect(reqwest::redirect::Policy::none());
+    let doctor = Doctor { target, base_url: target.base_url(&config), peer, http: http.build()? };
+    let mut findings = Vec::new();
+    let mut report = |check: &str, outcome: Result<String>| {
+        let (ok, detail) =
+            outcome.map_or_else(|error| (false, format!("{error:#}")), |detail| (true, detail));
+        if !out.json {
+            terminal::line(format!("{}  {check}: {detail}", if ok { "ok  " } else { "FAIL" }));
+        }
+        findings.push(Finding { check: check.to_owned(), ok, detail });
+    };
+    report("card", doctor.card(&config).await);
+    report("token", doctor.token().await);
+    for id in config.agents.keys() {
+        report(&format!("agent {id}"), doctor.backend(id).await);
+    }
+    report("concurrency", doctor.concurrency().await);
+    report("task", doctor.task().await);
+
+    if out.json {
+        out.show(&findings, |_| String::new());
+    }
+    let failed = findings.iter().filter(|finding| !finding.ok).count();
+    ensure!(failed == 0, "{failed} of {} checks failed", findings.len());
+    Ok(())
+}
+
+impl Doctor<'_> {
+    async fn card(&self, config: &TenantConfig) -> Result<String> {
+        let url = format!("{}.well-known/agent-card.json", self.base_url);
+        let advice = match config.advertised_url {
+            Some(_) => "check that advertisedUrl leads to this gateway",
+            None => "check the agent-card function's log",
+        };
+        let fetch =
+            async { self.http.get(&url).send().await?.error_for_status()?.json::<Value>().await };
+        let card = fetch.await.with_context(|| format!("cannot fetch {url}; {advice}"))?;
+        let (named, expected) =
+            (&card["supportedInterfaces"][0]["url"], format!("{}a2a/v1", self.base_url));
+        ensure!(
+            *named == *expected,
+            "it names {named}, not {expected}; set advertisedUrl, or wait 30 s after an apply"
+        );
+        Ok(url)
+    }
+
+    async fn token(&self) -> Result<String> {
+        let peer = self.target.inbound_peer(self.peer.as_ref()).await?.name;
+        let request = self
+            .http
+            .post(format!("{}a2a/v1", self.base_url))
+            .bearer_auth(self.target.token(&peer).await?.reveal());
+        let response = request
+            .json(&json!({ "jsonrpc": "2.0", "id": 1, "method": "GetExtendedAgentCard" }))
+            .send()
+            .await;
+        match response.context("the endpoint cannot be reached")?.status().as_u16() {
+            200 => Ok(format!("the token of {peer} is accepted")),
+            401 => bail!("the token of {peer} is refused; wait 30 s after a change, or rotate it"),
+            429 => bail!("{peer} has used up its rate limit; try --as with another peer"),
+            status => bail!("the endpoint answers HTTP {status}; check the ingress function's log"),
+        }
+    }
+
+    /// The worker does the asking, since it is the worker's network and keys that matter.
+    async fn backend(&self, agent: &AgentId) -> Result<String> {
+        let job = Job::Probe { tenant: self.target.tenant.clone(), agent: agent.clone() };
+        let invoke =
+            self.target.lambda.invoke().function_name(format!("{}-worker", self.target.stack));
+        let output = invoke.payload(Blob::new(Json::of(&job).as_str())).send().await;
+        let output = output
+            .map_err(|error| store::Error::of_call("Invoke", &error))
+            .context("cannot invoke the worker")?;
+        ensure!(output.function_error.is_none(), "the worker failed; check its log");
+        match serde_json::from_slice::<worker::Report>(output.payload.unwrap_or_default().as_ref())?
+            .problem
+        {
+            Some(problem) => bail!(problem),
+            None => Ok("the worker reaches it".to_owned()),
+        }
+    }
+
+    async fn concurrency(&self) -> Result<String> {
+        let settings = self.target.lambda.get_account_settings().send().await;
+        let settings =
+            settings.map_err(|error| store::Error::of_call("GetAccountSettings", &error))?;
+        let Some(limit) = settings.account_limit else {
+            return Ok("no limit is reported".to_owned());
+        };
+        let slots = limit.unreserved_concurrent_executions.unwrap_or(limit.concurrent_executions);
+        ensure!(
+            slots >= LEAST_CONCURRENCY,
+            "the account runs only {slots} functions at once, and each waiting send takes two; \
+             raise Lambda's \"Concurrent executions\" in Service Quotas"
+        );
+        Ok(format!("the account runs {slots} functions at once"))
+    }
+
+    async fn task(&self) -> Result<String> {
+        let destination = Destination::gateway(self.target, self.peer.as_ref(), None).await?;
+        let exchange =
+            destination.exchange("This is a connection test. Answer with one word.", None, |_| {});
+        let sent = tokio::time::timeout(TASK_PATIENCE, exchange).await;
+        let mut sent = sent.context("no answer in two minutes; see `a2a-gateway tasks list`")??;
+        self.target.explain(&mut sent).await;
+        let id = sent.id.unwrap_or_default();
+        ensure!(
+            sent.state == "completed",
+            "task {id} is {}: {}",
+            sent.state,
+            sent.message.unwrap_or_default()
+        );
+        Ok(format!("task {id} completed"))
+    }
+}

@@ -1,0 +1,57 @@
+//! The commands that need no gateway.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use crate::config::{self, Desired};
+use crate::target::Deployment;
+use crate::terminal::{self, Output};
+
+pub(crate) fn init(file: &Path, out: Output) -> Result<()> {
+    let created =
+        File::create_new(file).and_then(|mut new| new.write_all(config::STARTER.as_bytes()));
+    created.with_context(|| format!("cannot create {}", file.display()))?;
+    out.show(&json!({ "file": file }), |_| {
+        format!("Wrote {0}. Try it with `a2a-gateway dev --config {0}`.", file.display())
+    });
+    Ok(())
+}
+
+pub(crate) fn check(file: &Path, out: Output) -> Result<()> {
+    let desired = Desired::load(file, &Deployment::local())?;
+    config::check_sharing(&[desired.exposure(&domain::Tenant::default())])?;
+    let peers: std::collections::BTreeMap<_, _> =
+        desired.peers.iter().map(|(name, peer)| (name, &peer.settings)).collect();
+    out.show(&json!({ "settings": desired.config, "peers": peers }), |_| {
+        format!(
+            "{} is valid. Agents: {}. Peers: {}.",
+            file.display(),
+            desired.config.agents.len(),
+            peers.len()
+        )
+    });
+    Ok(())
+}
+
+pub(crate) fn schema() -> Result<()> {
+    terminal::line(terminal::json(&config::schema()));
+    Ok(())
+}
+
+/// The config goes to standard output and the remarks to standard error, so that `>` saves it.
+pub(crate) fn import_openclaw(file: &Path, out: Output) -> Result<()> {
+    let import = config::openclaw::import(file)?;
+    out.show(&import, |import| terminal::json(&import.config));
+    if !out.json {
+        import
+            .not_carried
+            .iter()
+            .for_each(|remark| terminal::note(format!("not carried: {remark}")));
+        import.next_steps.iter().for_each(|step| terminal::note(format!("to do: {step}")));
+    }
+    Ok(())
+}

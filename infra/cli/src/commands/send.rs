@@ -1,0 +1,181 @@
+//! Sends a task as any A2A client would, by way of the `a2a` backend.
+
+use anyhow::{Context, Result, bail, ensure};
+use backends::{Caller, Connector, Credentials, Event, Events, Turn};
+use domain::abilities::Files;
+use domain::config::{Backend, is_loopback};
+use domain::prompt::Prompt;
+use domain::token::Token;
+use domain::{AgentId, ContextId, PeerName, TaskId};
+use futures_util::StreamExt;
+use protocol::{Artifact, Message, Part, Role};
+use serde::Serialize;
+use store::secrets::backend_secret;
+use store::{Ambient, System};
+use url::Url;
+
+use crate::args::{Place, Send};
+use crate::target::Target;
+use crate::terminal::{Output, Streamed};
+use crate::views::words;
+
+pub(crate) struct Destination {
+    url: Url,
+    token: Option<Token>,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Sent {
+    pub(crate) id: Option<String>,
+    context_id: String,
+    pub(crate) state: &'static str,
+    pub(crate) message: Option<String>,
+    text: String,
+    artifacts: Vec<Artifact>,
+}
+
+pub(crate) async fn run(place: &Place, options: Send, out: Output) -> Result<()> {
+    let mut own = None;
+    let (destination, text) = match (&options.words[..], options.url) {
+        ([text], _)
+            if text.strip_prefix("a2a:").is_some_and(|name| name.parse::<PeerName>().is_ok()) =>
+        {
+            bail!("the text is missing after {text}")
+        }
+        ([text], Some(url)) => {
+            let token = std::env::var("A2A_TOKEN").ok().as_deref().map(Token::new);
+            ensure!(
+                token.is_none() || url.scheme() == "https" || is_loopback(&url),
+                "A2A_TOKEN is sent only over HTTPS or to loopback"
+            );
+            (Destination { url, token }, text)
+        }
+        ([text], None) => {
+            let target = own.insert(Target::open(place).await?);
+            (
+                Destination::gateway(target, options.peer.as_ref(), options.agent.as_ref()).await?,
+                text,
+            )
+        }
+        ([to, text], None) if to.starts_with("a2a:") => {
+            let name = to["a2a:".len()..].parse().map_err(anyhow::Error::msg)?;
+            (Destination::peer(&Target::open(place).await?, &name).await?, text)
+        }
+        _ => bail!("give one text, in quotes, after either a2a:PEER or --url"),
+    };
+    let mut printed = Streamed::default();
+    let sent = destination.exchange(text, options.context, |event| match event {
+        _ if out.json => {}
+        Event::Output(chunk) => printed.write(&words(&chunk.artifact.parts), chunk.append),
+        Event::Progress(parts) => printed.interrupt(&words(parts)),
+        _ => {}
+    });
+    let mut sent = sent.await?;
+    printed.end_line();
+    if let Some(target) = own.filter(|_| sent.state != "completed") {
+        target.explain(&mut sent).await;
+    }
+    if out.json {
+        out.show(&sent, |_| String::new());
+    }
+    ensure!(sent.state == "completed", "{}: {}", sent.state, sent.message.unwrap_or_default());
+    Ok(())
+}
+
+impl Destination {
+    /// This gateway, as one of its peers.
+    pub(crate) async fn gateway(
+        target: &Target,
+        peer: Option<&PeerName>,
+        agent: Option<&AgentId>,
+    ) -> Result<Self> {
+        let scope = agent.map(|agent| format!("agents/{agent}/")).unwrap_or_default();
+        let url = format!("{}{scope}a2a/v1", target.base_url(&*target.config().await?));
+        let token = target.token(&target.inbound_peer(peer).await?.name).await?;
+        Ok(Self {
+            url: url.parse().context("the gateway's URL is unknown; set advertisedUrl")?,
+            token: Some(token),
+        })
+    }
+
+    async fn peer(target: &Target, name: &PeerName) -> Result<Self> {
+        let settings = target.peer(name).await?.settings;
+        let url =
+            settings.url.with_context(|| format!("peer {name} has no `url` in the config"))?;
+        let token = match settings.outbound_key {
+            Some(key) => target.store.secrets.get(&backend_secret(&target.tenant, &key)).await?,
+            None => None,
+        };
+        Ok(Self { url, token: token.as_deref().map(Token::new) })
+    }
+
+    pub(crate) fn start(self, text: &str, context: &ContextId) -> Result<Events> {
+        let message = Message::new(Role::User, "cli".to_owned(), vec![Part::text(text)]);
+        let turn = Turn {
+            prompt: Prompt::new(&message, Files::Any),
+            message,
+            history: Vec::new(),
+            seq: 0,
+        };
+        let caller = Caller::of_operator(TaskId::generated(System.random()), context.clone());
+        let credentials = Credentials { key: self.token, ..Credentials::default() };
+        Ok(Connector::new(None)?
+            .connect(&Backend::A2a { url: self.url }, &credentials, caller)
+            .start(turn))
+    }
+
+    /// Follows the task until it ends or asks for input, showing `watch` each event.
+    pub(crate) async fn exchange(
+        self,
+        text: &str,
+        context: Option<ContextId>,
+        mut watch: impl FnMut(&Event),
+    ) -> Result<Sent> {
+        let context = context.unwrap_or_else(|| ContextId::generated(System.random()));
+        let mut events = self.start(text, &context)?;
+        let mut sent = Sent { context_id: context.to_string(), ..Sent::default() };
+        while sent.state.is_empty() {
+            let event = events.next().await.context("the answer ended early")?;
+            watch(&event);
+            match event {
+                Event::Started(run) => sent.id = backends::a2a_task_id(&run),
+                Event::Output(chunk) => chunk.apply_to(&mut sent.artifacts),
+                Event::Done => sent.state = "completed",
+                Event::Paused(pause) => {
+                    (sent.state, sent.message) = ("input-required", Some(words(&pause.parts)))
+                }
+                Event::Stopped => {
+                    (sent.state, sent.message) =
+                        ("canceled", Some("The task was canceled.".to_owned()))
+                }
+                Event::Failed(reason) => (sent.state, sent.message) = ("failed", Some(reason)),
+                Event::Lost(reason) => bail!(reason),
+                Event::Busy(_) => {
+                    bail!("the endpoint cannot be reached, or its rate limit is used up")
+                }
+                Event::Progress(_) | Event::Lapsed | Event::Unstoppable => {}
+            }
+        }
+        sent.text = sent
+            .artifacts
+            .iter()
+            .map(|artifact| words(&artifact.parts))
+            .collect::<Vec<_>>()
+            .join("\n");
+        Ok(sent)
+    }
+}
+
+impl Target {
+    /// Why a task of this gateway ended as it did. A sender is told only that it did.
+    pub(crate) async fn explain(&self, sent: &mut Sent) {
+        let Some(id) = sent.id.as_ref().and_then(|id| id.parse().ok()) else { return };
+        if let Ok(log) = self.task(id).await
+            && let Some(message) =
+                log.view(domain::Shown { history: Some(0), artifacts: false }).status.message
+        {
+            (sent.state, sent.message) = (log.task.state.name(), Some(message.text()));
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! One agent's settings: its own, else those in `defaults`, else the worker's environment.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use domain::config::{Agent, Backend, PeerSettings};
+use domain::limits::HANDOVER_MARGIN;
+use domain::token::Token;
+use domain::{AgentId, PeerName};
+use protocol::Json;
+use reqwest::header::{HeaderName, HeaderValue};
+use serde_json::{Map, Value, json};
+
+use super::DesiredPeer;
+use super::file::{self, Kind, Pauses};
+use super::resolve::{Surroundings, within};
+use crate::target::Deployment;
+
+const FOR_ALL: &[&str] =
+    &["backend", "description", "timeoutMs", "approvalTimeoutMs", "maxConcurrentRuns"];
+const FOR_SERVERS: &[&str] = &["url", "apiKey", "headers", "allowHttp"];
+/// Inherited only together, so that a key never goes to another address than its own.
+const ADDRESS: [&str; 3] = ["url", "apiKey", "headers"];
+const THIRTY_DAYS_MS: u64 = 2_592_000_000;
+
+impl Kind {
+    pub(super) fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    fn keys(self) -> [&'static [&'static str]; 2] {
+        match self {
+            Self::Echo => [&[], &[]],
+            Self::OpenAi => [FOR_SERVERS, &["model", "instructions", "images"]],
+            Self::Hermes => [FOR_SERVERS, &["model", "instructions", "shared"]],
+            Self::OpenClaw => {
+                [FOR_SERVERS, &["agent", "instructions", "shared", "allowOwnerTools"]]
+            }
+            Self::LangGraph => [FOR_SERVERS, &["assistant", "images", "pauses"]],
+            Self::CrewAi => [FOR_SERVERS, &["input"]],
+            Self::Lambda => [&[], &["function"]],
+            Self::A2a => [&[], &["peer", "pauses"]],
+        }
+    }
+}
+
+/// The keys that are set.
+fn given(settings: &file::Agent) -> Map<String, Value> {
+    let Value::Object(fields) = json!(settings) else { return Map::new() };
+    fields.into_iter().filter(|(_, value)| !value.is_null()).collect()
+}
+
+pub(super) fn check_keys(kind: Kind, settings: &file::Agent) -> Result<()> {
+    let own = kind.keys().concat();
+    match given(settings)
+        .keys()
+        .find(|key| !FOR_ALL.contains(&key.as_str()) && !own.contains(&key.as_str()))
+    {
+        Some(key) => bail!(
+            "{key}: the {} backend has no such setting; it takes {}",
+            kind.name(),
+            [&FOR_ALL[1..], &own].concat().join(", ")
+        ),
+        None => Ok(()),
+    }
+}
+
+/// `A2A_HERMES_URL` and the like.
+fn from_environment(kind: Kind, deployment: &Deployment) -> Map<String, Value> {
+    let names =
+        [("url", "URL"), ("apiKey", "API_KEY"), ("model", "MODEL"), ("timeoutMs", "TIMEOUT_MS")];
+    let set = names.into_iter().filter_map(|(key, suffix)| {
+        let value =
+            deployment.environment.get(&format!("A2A_{}_{suffix}", kind.name().to_uppercase()))?;
+        let number = value.parse::<u64>().ok().filter(|_| key == "timeoutMs");
+        (!value.is_empty())
+            .then(|| (key.to_owned(), number.map_or(json!(value), |number| json!(number))))
+    });
+    set.collect()
+}
+
+fn inherit(
+    kind: Kind,
+    own: &file::Agent,
+    defaults: Option<&file::Agent>,
+    deployment: &Deployment,
+) -> Result<file::Agent> {
+    let mut merged = given(own);
+    for mut layer in [defaults.map(given).unwrap_or_default(), from_environment(kind, deployment)] {
+        if ADDRESS.iter().any(|key| merged.contains_key(*key)) {
+            layer.retain(|key, _| !ADDRESS.contains(&key.as_str()));
+        }
+        layer.extend(merged);
+        merged = layer;
+    }
+    serde_path_to_error::deserialize(Value::Object(merged)).map_err(|error| {
+        anyhow!("{}: in the worker's environment, {}", error.path(), error.inner())
+    })
+}
+
+pub(super) fn resolve(
+    id: &AgentId,
+    own: &file::Agent,
+    defaults: &BTreeMap<Kind, file::Agent>,
+    peers: &BTreeMap<PeerName, DesiredPeer>,
+    surroundings: &mut Surroundings<'_>,
+) -> Result<Agent> {
+    let kind = own.backend.context("backend: it is missing; use echo, openai, hermes, openclaw, langgraph, crewai, lambda or a2a")?;
+    check_keys(kind, own)?;
+    let settings = inherit(kind, own, defaults.get(&kind), surroundings.deployment)?;
+    let usual = Agent::default();
+    let mut agent = Agent {
+        description: settings.description.clone(),
+        approval_timeout_ms: within(
+            "approvalTimeoutMs",
+            settings.approval_timeout_ms,
+            1000..=THIRTY_DAYS_MS,
+        )?
+        .unwrap_or(usual.approval_timeout_ms),
+        max_concurrent_runs: within("maxConcurrentRuns", settings.max_concurrent_runs, 1..=500)?
+            .map(|runs| runs as usize),
+        pauses_are_questions: settings.pauses == Some(Pauses::Questions),
+        shared: settings.shared == Some(true),
+        ..usual
+    };
+    let downstream = settings
+        .peer
+        .as_ref()
+        .map(|name| peers.get(name).with_context(|| format!("peer: there is no peer {name}")));
+    let downstream = downstream.transpose()?.map(|peer| &peer.settings);
+    agent.backend = backend(kind, settings.clone(), downstream, surroundings)?;
+    agent.key = downstream.and_then(|peer| peer.outbound_key.clone());
+    if let Some(url) = agent.backend.url() {
+        if let Some(key) = &settings.api_key {
+            agent.key = Some(surroundings.keep(format!("agent.{id}"), url, key).context("apiKey")?);
+        }
+        if let Some(headers) = &settings.headers {
+            for (name, value) in headers {
+                ensure!(
+                    HeaderName::try_from(name).is_ok()
+                        && HeaderValue::from_str(value.reveal()).is_ok(),
+                    "headers.{name}: not a valid HTTP header"
+                );
+            }
+            agent.headers = Some(
+                surroundings
+                    .keep(format!("headers.{id}"), url, &Token::new(Json::of(headers).as_str()))
+                    .context("headers")?,
+            );
+        }
+    }
+    agent.timeout_ms = timeout(&agent, settings.timeout_ms, surroundings.deployment)?;
+    Ok(agent)
+}
+
+fn backend(
+    kind: Kind,
+    settings: file::Agent,
+    downstream: Option<&PeerSettings>,
+    surroundings: &Surroundings<'_>,
+) -> Result<Backend> {
+    let file::Agent { model, instructions, agent, .. } = settings;
+    let images = settings.images == Some(true);
+    let url = || {
+        let url = settings
+            .url
+            .clone()
+            .context("url: it is missing (a URL and its key are inherited only together)")?;
+        surroundings.check_url(&url, settings.allow_http == Some(true)).context("url")?;
+        anyhow::Ok(url)
+    };
+    Ok(match kind {
+        Kind::Echo => Backend::Echo,
+        Kind::A2a => Backend::A2a {
+            url: downstream
+                .and_then(|peer| peer.url.clone())
+                .context("peer: name a peer that has a `url`")?,
+        },
+        Kind::OpenAi => Backend::OpenAi {
+            url: url()?,
+            model: model.context("model: it is missing")?,
+            instructions,
+            images,
+        },
+        Kind::Hermes => Backend::Hermes { url: url()?, model, instructions },
+        Kind::OpenClaw => {
+            ensure!(
+                settings.api_key.is_none() || settings.allow_owner_tools == Some(true),
+                "apiKey: OpenClaw's gateway token makes every peer its owner, with all of its tools. Safe set-ups: \
+                 its trusted-proxy mode, with `headers` and no apiKey; or backend: \"a2a\" to its A2A channel. \
+                 To accept the risk, set allowOwnerTools: true"
+            );
+            Backend::OpenClaw { url: url()?, agent, instructions }
+        }
+        Kind::LangGraph => Backend::LangGraph {
+            url: url()?,
+            assistant: settings.assistant.unwrap_or("agent".to_owned()),
+            images,
+        },
+        Kind::CrewAi => {
+            Backend::CrewAi { url: url()?, input: settings.input.unwrap_or("message".to_owned()) }
+        }
+        Kind::Lambda => {
+            Backend::Lambda { function: settings.function.context("function: it is missing")? }
+        }
+    })
+}
+
+/// A run that no other worker can rejoin has to fit in one invocation.
+fn timeout(agent: &Agent, given: Option<u64>, deployment: &Deployment) -> Result<u64> {
+    let given = within("timeoutMs", given, 1000..=THIRTY_DAYS_MS)?;
+    if agent.backend.abilities().rejoins {
+        return Ok(given.unwrap_or(agent.timeout_ms));
+    }
+    let seconds = deployment.worker_timeout_seconds;
+    let longest =
+        (seconds * 1000).saturating_sub(2 * HANDOVER_MARGIN.as_millis() as u64).max(seconds * 500);
+    ensure!(
+        given.is_none_or(|given| given <= longest),
+        "timeoutMs: a run on {} cannot pass from one worker to the next, and a worker lives {seconds} s; use at most {longest}",
+        agent.backend.name()
+    );
+    Ok(given.unwrap_or(agent.timeout_ms.min(longest)))
+}

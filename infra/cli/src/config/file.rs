@@ -1,0 +1,170 @@
+//! The config file's shape. The doc comments here are its JSON Schema's descriptions.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use domain::token::Token;
+use domain::{AgentId, PeerName};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+/// One tenant of a2a-gateway.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(title = "a2a-gateway config")]
+pub(super) struct File {
+    /// Where an editor finds this schema.
+    #[serde(rename = "$schema")]
+    _schema: Option<String>,
+    /// With false, the tenant has no card and takes no calls.
+    pub(super) enabled: Option<bool>,
+    /// OpenClaw's switch. It has no effect, since no peer can write the config.
+    #[serde(rename = "configWrites")]
+    _config_writes: Option<bool>,
+    /// The name on the Agent Card.
+    pub(super) name: Option<String>,
+    /// The description on the Agent Card.
+    pub(super) description: Option<String>,
+    /// The base URL that the card names. Unset: the one that the card was fetched from.
+    #[schemars(with = "Option<String>")]
+    pub(super) advertised_url: Option<Url>,
+    /// The agents on the public card. Unset or empty: the default agent only.
+    #[schemars(with = "Vec<String>")]
+    pub(super) expose_agents: Vec<AgentId>,
+    /// The agent of a peer without a binding. Unset: the only agent, if there is one.
+    #[schemars(with = "Option<String>")]
+    pub(super) default_agent: Option<AgentId>,
+    /// How long a send blocks before it returns the working task: 5,000 to 600,000. Default 120,000.
+    pub(super) reply_timeout_ms: Option<u64>,
+    /// Requests per peer in a sliding minute; 0 is no limit. Default 30.
+    pub(super) rate_limit_per_minute: Option<u64>,
+    /// Open streams and waiting sends per peer: 1 to 10,000. Default 50.
+    pub(super) max_open_waits: Option<u64>,
+    /// A task's life, waiting included: 1 to 720. Default 24.
+    pub(super) max_task_hours: Option<u64>,
+    /// How long a task, and its turn in the history, is kept after it ends: 1 to 8,760. Default 24.
+    pub(super) retention_hours: Option<u64>,
+    /// How long a resent message returns its first task; 0 is off. Default 3,600,000.
+    pub(super) dedupe_window_ms: Option<u64>,
+    /// How long the old token works after a rotation: 0 to 10,080. Default 15.
+    pub(super) token_overlap_minutes: Option<u64>,
+    /// Settings that all agents of a backend inherit.
+    pub(super) defaults: BTreeMap<Kind, Agent>,
+    /// The agents that run tasks, by id.
+    #[schemars(with = "BTreeMap<String, Agent>")]
+    pub(super) agents: BTreeMap<AgentId, Agent>,
+    /// Who may send tasks, or be sent them, by name.
+    #[schemars(with = "BTreeMap<String, Peer>")]
+    pub(super) peers: BTreeMap<PeerName, Peer>,
+    /// Which agent a peer, or one of its contexts, gets.
+    pub(super) bindings: Vec<Binding>,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Kind {
+    Echo,
+    OpenAi,
+    Hermes,
+    OpenClaw,
+    LangGraph,
+    CrewAi,
+    Lambda,
+    A2a,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct Agent {
+    /// The framework that runs the agent.
+    pub(super) backend: Option<Kind>,
+    /// What the agent's skill on the card says.
+    pub(super) description: Option<String>,
+    /// How long a run may take between pauses, retries included. Default 300,000.
+    pub(super) timeout_ms: Option<u64>,
+    /// How long an approval waits before it is denied. Default 900,000.
+    pub(super) approval_timeout_ms: Option<u64>,
+    /// Runs at once; other tasks wait in order. Unset: no limit.
+    pub(super) max_concurrent_runs: Option<u64>,
+    /// The backend's base URL.
+    #[schemars(with = "Option<String>")]
+    pub(super) url: Option<Url>,
+    /// The backend's key. It is stored as a secret.
+    #[schemars(with = "Option<String>")]
+    pub(super) api_key: Option<Token>,
+    /// More request headers, as for a proxy in front of the backend. They are stored as a secret.
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    pub(super) headers: Option<BTreeMap<String, Token>>,
+    /// Allows plain HTTP beyond loopback.
+    pub(super) allow_http: Option<bool>,
+    /// openai, hermes: the model's name.
+    pub(super) model: Option<String>,
+    /// openai, hermes, openclaw: a system prompt.
+    pub(super) instructions: Option<String>,
+    /// openai, langgraph: the model takes images.
+    pub(super) images: Option<bool>,
+    /// hermes, openclaw: several peers may reach this server, and so share its memory and files.
+    pub(super) shared: Option<bool>,
+    /// openclaw: the id of the agent there.
+    pub(super) agent: Option<String>,
+    /// openclaw: accepts that its gateway token gives peers the owner's tools.
+    pub(super) allow_owner_tools: Option<bool>,
+    /// langgraph: the assistant's id or the graph's name. Default "agent".
+    pub(super) assistant: Option<String>,
+    /// langgraph, a2a: what a pause is where the backend does not say. Default "approvals".
+    pub(super) pauses: Option<Pauses>,
+    /// crewai: the crew's input that takes the text. Default "message".
+    pub(super) input: Option<String>,
+    /// lambda: the function's name or ARN.
+    pub(super) function: Option<String>,
+    /// a2a: the peer whose `url` and `outboundToken` are used.
+    #[schemars(with = "Option<String>")]
+    pub(super) peer: Option<PeerName>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Pauses {
+    Approvals,
+    Questions,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct Peer {
+    /// The token that it sends, of 20 characters or more. Unset: `apply` issues one.
+    #[schemars(with = "Option<String>")]
+    pub(super) token: Option<Token>,
+    /// With false, it can only be sent tasks, and has no token.
+    pub(super) inbound: Option<bool>,
+    /// More agents that it may reach, under /agents/{id}.
+    #[schemars(with = "Vec<String>")]
+    pub(super) agents: BTreeSet<AgentId>,
+    /// The agents whose approvals it may decide, on its own tasks.
+    #[schemars(with = "Vec<String>")]
+    pub(super) may_approve: BTreeSet<AgentId>,
+    /// The origins that it may register for push, or "*" for any public HTTPS host.
+    pub(super) webhooks: Vec<String>,
+    /// Its own limit, in place of the tenant's.
+    pub(super) rate_limit_per_minute: Option<u64>,
+    /// Its JSON-RPC endpoint.
+    #[schemars(with = "Option<String>")]
+    pub(super) url: Option<Url>,
+    /// The token that is sent to its `url`.
+    #[schemars(with = "Option<String>")]
+    pub(super) outbound_token: Option<Token>,
+    /// Allows plain HTTP beyond loopback, for `url` and `webhooks`.
+    pub(super) allow_http: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Binding {
+    /// A peer's name, or NAME:CONTEXT for one of its contexts.
+    pub(super) peer: String,
+    /// The agent that it gets.
+    #[schemars(with = "String")]
+    pub(super) agent: AgentId,
+}

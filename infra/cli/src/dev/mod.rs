@@ -1,0 +1,160 @@
+//! `a2a-gateway dev`: every function's code in one process, on an embedded DynamoDB.
+
+mod functions;
+mod services;
+
+use std::fs::{DirBuilder, File};
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use local_dynamo::Database;
+use store::secrets::SecretsFile;
+use store::{Ambient, Dynamo, LambdaInvoker, Store, System};
+use tokio::net::TcpListener;
+
+use self::services::{Services, Workers};
+use crate::args::{Dev, Place};
+use crate::commands::apply;
+use crate::config::{Desired, STARTER};
+use crate::target::{DEV_STACK, Deployment, DevAccess, Target};
+use crate::terminal;
+
+/// Locally a sweep is free, and a restart should pick its tasks up soon.
+const SWEEP_EVERY: Duration = Duration::from_secs(10);
+
+pub(crate) async fn run(place: &Place, options: &Dev) -> Result<()> {
+    ensure!(place.stack.is_none(), "`dev` runs locally; leave out --stack");
+    let folder = place.data_dir();
+    let _lock = claim(&folder)?;
+    runtime::telemetry::start_logs(std::io::stderr);
+
+    let public = match options.functions_at {
+        Some(_) => None,
+        None => Some(listen(options.port).await?),
+    };
+    let url = match &public {
+        Some(listener) => format!("http://{}/", listener.local_addr()?),
+        None => options.functions_at.iter().map(ToString::to_string).collect(),
+    };
+    let private = listen(0).await?;
+    let access = DevAccess {
+        endpoint: format!("http://{}", private.local_addr()?),
+        key: format!("{:032X}", System.random()),
+    };
+    let table = Arc::new(Dynamo::new(&access.aws(), DEV_STACK));
+    let store = || {
+        let invoker = Arc::new(LambdaInvoker::new(&access.aws(), DEV_STACK));
+        Store::new(table.clone(), Arc::new(DevAccess::secrets(&folder)), invoker, Arc::new(System))
+    };
+
+    let database =
+        Database::new(folder.join("tasks.db").to_str().context("the folder's name is not UTF-8")?)?;
+    let workers = match &options.functions_at {
+        Some(url) => Workers::Watched(url.clone()),
+        None => Workers::Here(Box::new(worker::Worker::new(
+            store(),
+            Arc::new(worker::Network::new(None)?),
+        ))),
+    };
+    let mut deployment = Deployment::local();
+    deployment.environment.insert("A2A_GATEWAY_URL".to_owned(), url);
+    let services =
+        Services { database: database.clone(), key: access.key.clone(), workers, deployment };
+    tokio::spawn(serve(private, services.router()));
+    table.create_table().await?;
+    SecretsFile::write_private(&DevAccess::file(&folder), &serde_json::to_vec(&access)?)?;
+
+    let target = Target::open(place).await?;
+    configure(&target, options.config.as_deref()).await?;
+    match public {
+        Some(listener) => {
+            drop(tokio::spawn(serve(listener, functions::router(ingress::Ingress::new(store())))))
+        }
+        None => write_functions_env(&folder, &access)?,
+    }
+    greet(&target).await?;
+
+    let housekeeping = async {
+        loop {
+            if let Err(error) = sweeper::sweep(&target.store).await {
+                tracing::error!(%error, "the sweep failed");
+            }
+            tokio::time::sleep(SWEEP_EVERY).await;
+            tokio::task::block_in_place(|| database.sweep_ttl())?;
+        }
+    };
+    tokio::select! {
+        stopped = tokio::signal::ctrl_c() => Ok(stopped?),
+        failed = housekeeping => failed,
+    }
+}
+
+pub(crate) async fn listen(port: u16) -> Result<TcpListener> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
+    listener.with_context(|| format!("cannot listen on port {port}; choose another with --port"))
+}
+
+pub(crate) async fn serve(listener: TcpListener, router: axum::Router) -> std::io::Result<()> {
+    use axum::serve::ListenerExt;
+    // Otherwise each small write of a stream waits 40 ms for an acknowledgement.
+    axum::serve(listener.tap_io(|connection| _ = connection.set_nodelay(true)), router).await
+}
+
+/// Makes the folder, private to its owner, and keeps a second `dev` out of it.
+fn claim(folder: &Path) -> Result<File> {
+    let mut builder = DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder
+        .recursive(true)
+        .create(folder)
+        .with_context(|| format!("cannot create {}", folder.display()))?;
+    let lock = File::create(folder.join("dev.lock"))?;
+    ensure!(
+        lock.try_lock().is_ok(),
+        "another `dev` is running in {}; choose another with --data-dir",
+        folder.display()
+    );
+    Ok(lock)
+}
+
+async fn configure(target: &Target, file: Option<&Path>) -> Result<()> {
+    let desired = match file {
+        Some(file) => Desired::load(file, &target.deployment)?,
+        None if target.store.tenant(&target.tenant, 0).await?.is_some() => return Ok(()),
+        None => Desired::parse(STARTER, &target.deployment)?,
+    };
+    apply::apply(target, desired, false).await.map(drop)
+}
+
+fn write_functions_env(folder: &Path, access: &DevAccess) -> Result<()> {
+    let secrets = std::path::absolute(DevAccess::secrets(folder).0)?;
+    let DevAccess { endpoint, key } = access;
+    let variables = format!(
+        "A2A_GATEWAY_STACK={DEV_STACK}\nA2A_GATEWAY_SECRETS_FILE={}\nAWS_ENDPOINT_URL={endpoint}\nAWS_REGION=us-east-1\n\
+         AWS_ACCESS_KEY_ID={key}\nAWS_SECRET_ACCESS_KEY=unused\nAWS_EC2_METADATA_DISABLED=true\n",
+        secrets.display()
+    );
+    Ok(SecretsFile::write_private(&folder.join("functions.env"), variables.as_bytes())?)
+}
+
+async fn greet(target: &Target) -> Result<()> {
+    // The address that is listening here, even if the card advertises another.
+    let url = target.base_url(&domain::config::TenantConfig::default());
+    let mut lines = vec![format!("a2a-gateway is serving at {url}")];
+    if let Ok(peer) = target.inbound_peer(None).await
+        && let Some(token) = target.secret(&peer.name).await?.token
+    {
+        lines.push(format!(
+            "Token of {}: {}\n\n{}\n",
+            peer.name,
+            token.reveal(),
+            apply::curl_line(&url, Some(&token))
+        ));
+    }
+    terminal::line(lines.join("\n"));
+    Ok(())
+}

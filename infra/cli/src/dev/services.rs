@@ -1,0 +1,117 @@
+//! The AWS calls that functions and operator commands make, answered locally.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{HeaderMap, StatusCode};
+use local_dynamo::Database;
+use serde_json::{Value, json};
+use subtle::ConstantTimeEq;
+use url::Url;
+use worker::Worker;
+
+use super::functions::{PAYLOAD_BYTES, TIMEOUT};
+use crate::target::Deployment;
+
+pub(super) struct Services {
+    pub(super) database: Database,
+    /// The access key id that a caller must sign with. It keeps out other users and web pages.
+    pub(super) key: String,
+    pub(super) workers: Workers,
+    pub(super) deployment: Deployment,
+}
+
+pub(super) enum Workers {
+    Here(Box<Worker>),
+    /// Under `cargo lambda watch`, whose own async invoke blocks until the worker is done.
+    Watched(Url),
+}
+
+type Shared = State<Arc<Services>>;
+
+impl Services {
+    pub(super) fn router(self) -> Router {
+        let services = Arc::new(self);
+        Router::new()
+            .route("/", post(dynamodb))
+            .route("/2015-03-31/functions/dev-worker/invocations", post(invoke))
+            .route("/2015-03-31/functions/dev-worker/configuration", get(configuration))
+            .route("/2016-08-19/account-settings", get(async || Json(json!({}))))
+            .layer(middleware::from_fn_with_state(services.clone(), authorize))
+            .layer(DefaultBodyLimit::max(3 * PAYLOAD_BYTES))
+            .with_state(services)
+    }
+
+    async fn run_worker(&self, payload: Bytes) -> Result<Bytes> {
+        match &self.workers {
+            Workers::Here(worker) => {
+                let (deadline, id) =
+                    (worker.store.now() + TIMEOUT, uuid::Uuid::new_v4().to_string());
+                Ok(serde_json::to_vec(
+                    &worker.handle(serde_json::from_slice(&payload)?, deadline, &id).await?,
+                )?
+                .into())
+            }
+            Workers::Watched(url) => {
+                let invoke = reqwest::Client::builder()
+                    .no_proxy()
+                    .build()?
+                    .post(url.join("2015-03-31/functions/worker/invocations")?);
+                Ok(invoke.body(payload).send().await?.error_for_status()?.bytes().await?)
+            }
+        }
+    }
+}
+
+async fn authorize(State(services): Shared, request: Request, next: Next) -> Response {
+    let signature = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+    let key = signature
+        .and_then(|it| it.split_once("Credential=")?.1.split('/').next())
+        .unwrap_or_default();
+    if key.as_bytes().ct_eq(services.key.as_bytes()).into() {
+        next.run(request).await
+    } else {
+        StatusCode::FORBIDDEN.into_response()
+    }
+}
+
+async fn dynamodb(State(services): Shared, headers: HeaderMap, body: Bytes) -> Response {
+    let target = headers.get("x-amz-target").and_then(|value| value.to_str().ok()?.split_once('.'));
+    let operation = target.map_or("", |(_, operation)| operation);
+    let (status, body) =
+        tokio::task::block_in_place(|| local_dynamo::call(&services.database, operation, &body));
+    (
+        StatusCode::from_u16(status).unwrap_or_default(),
+        [(CONTENT_TYPE, local_dynamo::MEDIA_TYPE)],
+        body,
+    )
+        .into_response()
+}
+
+async fn invoke(State(services): Shared, headers: HeaderMap, payload: Bytes) -> Response {
+    let run = tokio::spawn(async move {
+        services
+            .run_worker(payload)
+            .await
+            .inspect_err(|error| tracing::error!(%error, "the worker failed"))
+    });
+    if headers.get("x-amz-invocation-type").is_some_and(|kind| kind == "Event") {
+        return StatusCode::ACCEPTED.into_response();
+    }
+    match run.await {
+        Ok(Ok(report)) => report.into_response(),
+        _ => ([("x-amz-function-error", "Unhandled")], "{}").into_response(),
+    }
+}
+
+async fn configuration(State(services): Shared) -> Json<Value> {
+    let Deployment { environment, worker_timeout_seconds, .. } = &services.deployment;
+    Json(json!({ "Timeout": worker_timeout_seconds, "Environment": { "Variables": environment } }))
+}
