@@ -1,0 +1,697 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Transform: AWS::Serverless-2016-10-31
+Description: a2a-gateway, a serverless A2A front door for AI agents
+
+Parameters:
+  Architecture:
+    Type: String
+    Default: x86_64
+    AllowedValues: [x86_64, arm64]
+    Description: Give `sam build` and `sam deploy` the same value.
+  AgentFunctionArns:
+    Type: CommaDelimitedList
+    Default: ""
+    AllowedPattern: ^(arn:[a-z-]+:lambda:.+:function:.+)?$
+    Description: The functions that agents with the lambda backend may invoke.
+  AlarmEmail:
+    Type: String
+    Default: ""
+    Description: An address for alarms and waiting approvals.
+  KmsKeyArn:
+    Type: String
+    Default: ""
+    AllowedPattern: ^(arn:[a-z-]+:kms:.+:key/.+)?$
+    ConstraintDescription: must be the ARN of a key, not an alias
+    Description: A customer key for new secrets, in place of the AWS managed one.
+  LogRetentionDays:
+    Type: Number
+    Default: 30
+    AllowedValues: [1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 3653]
+  ThrottleRate:
+    Type: Number
+    Default: 100
+    MinValue: 1
+    Description: Requests a second from all callers together, with or without a token.
+  ThrottleBurst:
+    Type: Number
+    Default: 200
+    MinValue: 1
+  DomainName:
+    Type: String
+    Default: ""
+    Description: A custom domain, which puts the Agent Card at the root of a host.
+  CertificateArn:
+    Type: String
+    Default: ""
+    Description: The domain's ACM certificate, in this region.
+  HostedZoneId:
+    Type: String
+    Default: ""
+    Description: A Route 53 zone to put the domain's record in.
+  SubnetIds:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: Private subnets for the worker, to reach agents in a VPC.
+  SecurityGroupIds:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: The worker's security groups in that VPC.
+
+Rules:
+  DomainNeedsCertificate:
+    RuleCondition: !Not [!Equals [!Ref DomainName, ""]]
+    Assertions:
+      - Assert: !Not [!Equals [!Ref CertificateArn, ""]]
+        AssertDescription: DomainName needs CertificateArn.
+
+Conditions:
+  HasAgentFunctions: !Not [!Equals [!Join ["", !Ref AgentFunctionArns], ""]]
+  HasEmail: !Not [!Equals [!Ref AlarmEmail, ""]]
+  HasKey: !Not [!Equals [!Ref KmsKeyArn, ""]]
+  HasDomain: !Not [!Equals [!Ref DomainName, ""]]
+  HasZone: !And [!Condition HasDomain, !Not [!Equals [!Ref HostedZoneId, ""]]]
+  HasVpc: !Not [!Equals [!Join ["", !Ref SubnetIds], ""]]
+
+Globals:
+  Function:
+    Runtime: provided.al2023
+    Handler: bootstrap
+    Architectures: [!Ref Architecture]
+    Environment:
+      Variables:
+        A2A_GATEWAY_STACK: !Ref AWS::StackName
+
+Resources:
+  # shared/store/src/dynamo/schema.rs makes the same table locally, and keys.rs has the key
+  # prefixes that the roles below name.
+  Table:
+    Type: AWS::DynamoDB::Table
+    Properties:
+      TableName: !Ref AWS::StackName
+      BillingMode: PAY_PER_REQUEST
+      PointInTimeRecoverySpecification: {PointInTimeRecoveryEnabled: true}
+      TimeToLiveSpecification: {AttributeName: ttl, Enabled: true}
+      AttributeDefinitions:
+        - {AttributeName: pk, AttributeType: S}
+        - {AttributeName: sk, AttributeType: S}
+        - {AttributeName: dueShard, AttributeType: S}
+        - {AttributeName: dueAt, AttributeType: "N"}
+        - {AttributeName: listOwner, AttributeType: S}
+        - {AttributeName: listOrder, AttributeType: S}
+      KeySchema:
+        - {AttributeName: pk, KeyType: HASH}
+        - {AttributeName: sk, KeyType: RANGE}
+      GlobalSecondaryIndexes:
+        - IndexName: due
+          KeySchema:
+            - {AttributeName: dueShard, KeyType: HASH}
+            - {AttributeName: dueAt, KeyType: RANGE}
+          Projection: {ProjectionType: KEYS_ONLY}
+        - IndexName: list
+          KeySchema:
+            - {AttributeName: listOwner, KeyType: HASH}
+            - {AttributeName: listOrder, KeyType: RANGE}
+          Projection:
+            ProjectionType: INCLUDE
+            NonKeyAttributes: [listState, listContext, listAgent, listUntil]
+
+  Api:
+    Type: AWS::Serverless::Api
+    Properties:
+      Name: !Ref AWS::StackName
+      StageName: v1
+      # Without this, SAM adds a second stage, "Stage", that has no throttle.
+      OpenApiVersion: 3.0.1
+      # An edge endpoint cuts a stream after 30 s of silence.
+      EndpointConfiguration: {Type: REGIONAL}
+      MethodSettings:
+        - ResourcePath: /*
+          HttpMethod: "*"
+          ThrottlingRateLimit: !Ref ThrottleRate
+          ThrottlingBurstLimit: !Ref ThrottleBurst
+      GatewayResponses:
+        # API Gateway's answer to an unknown path, which otherwise reads as a refused token.
+        MISSING_AUTHENTICATION_TOKEN:
+          StatusCode: "404"
+          ResponseTemplates:
+            application/json: '{"error":{"code":404,"message":"Not found"}}'
+
+  Domain:
+    Type: AWS::ApiGateway::DomainName
+    Condition: HasDomain
+    Properties:
+      DomainName: !Ref DomainName
+      RegionalCertificateArn: !Ref CertificateArn
+      EndpointConfiguration: {Types: [REGIONAL]}
+      SecurityPolicy: TLS_1_2
+
+  DomainMapping:
+    Type: AWS::ApiGateway::BasePathMapping
+    Condition: HasDomain
+    Properties:
+      DomainName: !Ref Domain
+      RestApiId: !Ref Api
+      Stage: !Ref Api.Stage
+
+  DomainRecord:
+    Type: AWS::Route53::RecordSet
+    Condition: HasZone
+    Properties:
+      HostedZoneId: !Ref HostedZoneId
+      Name: !Ref DomainName
+      Type: A
+      AliasTarget:
+        DNSName: !GetAtt Domain.RegionalDomainName
+        HostedZoneId: !GetAtt Domain.RegionalHostedZoneId
+
+  AgentCard:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: agent-card}
+    Properties:
+      FunctionName: !Sub ${AWS::StackName}-agent-card
+      Description: Serves the public Agent Cards
+      CodeUri: .
+      MemorySize: 128
+      Timeout: 10
+      Role: !GetAtt AgentCardRole.Arn
+      LoggingConfig: {LogGroup: !Ref AgentCardLogs}
+      Events:
+        GetRoot:
+          Type: Api
+          Properties: {RestApiId: !Ref Api, Method: get, Path: "/.well-known/{file}"}
+        HeadRoot:
+          Type: Api
+          Properties: {RestApiId: !Ref Api, Method: head, Path: "/.well-known/{file}"}
+        GetAgent:
+          Type: Api
+          Properties: {RestApiId: !Ref Api, Method: get, Path: "/agents/{id}/.well-known/{file}"}
+        HeadAgent:
+          Type: Api
+          Properties: {RestApiId: !Ref Api, Method: head, Path: "/agents/{id}/.well-known/{file}"}
+        GetTenant:
+          Type: Api
+          Properties: {RestApiId: !Ref Api, Method: get, Path: "/t/{tenant}/.well-known/{file}"}
+        HeadTenant:
+          Type: Api
+          Properties: {RestApiId: !Ref Api, Method: head, Path: "/t/{tenant}/.well-known/{file}"}
+        GetTenantAgent:
+          Type: Api
+          Properties: {RestApiId: !Ref Api, Method: get, Path: "/t/{tenant}/agents/{id}/.well-known/{file}"}
+        HeadTenantAgent:
+          Type: Api
+          Properties: {RestApiId: !Ref Api, Method: head, Path: "/t/{tenant}/agents/{id}/.well-known/{file}"}
+
+  AgentCardLogs:
+    Type: AWS::Logs::LogGroup
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${AWS::StackName}-agent-card
+      RetentionInDays: !Ref LogRetentionDays
+
+  AgentCardRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Action: "sts:AssumeRole", Principal: {Service: lambda.amazonaws.com}}
+      Policies:
+        - PolicyName: agent-card
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: ["logs:CreateLogStream", "logs:PutLogEvents"]
+                Resource: !GetAtt AgentCardLogs.Arn
+              - Effect: Allow
+                Action: dynamodb:GetItem
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringLike:
+                    dynamodb:LeadingKeys: [config]
+
+  Ingress:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: ingress}
+    Properties:
+      FunctionName: !Sub ${AWS::StackName}-ingress
+      Description: Serves the A2A endpoint
+      CodeUri: .
+      MemorySize: 256
+      Timeout: 900
+      Role: !GetAtt IngressRole.Arn
+      LoggingConfig: {LogGroup: !Ref IngressLogs}
+      # {proxy+}, because `tasks/{id}:cancel` is no valid resource name. SAM takes any other
+      # transfer mode than RESPONSE_STREAM, even STREAM, to mean buffered.
+      Events:
+        Root:
+          Type: Api
+          Properties:
+            RestApiId: !Ref Api
+            Method: any
+            Path: /a2a/{proxy+}
+            ResponseTransferMode: RESPONSE_STREAM
+            TimeoutInMillis: 900000
+        Agent:
+          Type: Api
+          Properties:
+            RestApiId: !Ref Api
+            Method: any
+            Path: /agents/{id}/a2a/{proxy+}
+            ResponseTransferMode: RESPONSE_STREAM
+            TimeoutInMillis: 900000
+        Tenant:
+          Type: Api
+          Properties:
+            RestApiId: !Ref Api
+            Method: any
+            Path: /t/{tenant}/a2a/{proxy+}
+            ResponseTransferMode: RESPONSE_STREAM
+            TimeoutInMillis: 900000
+        TenantAgent:
+          Type: Api
+          Properties:
+            RestApiId: !Ref Api
+            Method: any
+            Path: /t/{tenant}/agents/{id}/a2a/{proxy+}
+            ResponseTransferMode: RESPONSE_STREAM
+            TimeoutInMillis: 900000
+
+  IngressLogs:
+    Type: AWS::Logs::LogGroup
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${AWS::StackName}-ingress
+      RetentionInDays: !Ref LogRetentionDays
+
+  IngressRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Action: "sts:AssumeRole", Principal: {Service: lambda.amazonaws.com}}
+      Policies:
+        - PolicyName: ingress
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: ["logs:CreateLogStream", "logs:PutLogEvents"]
+                Resource: !GetAtt IngressLogs.Arn
+              - Effect: Allow
+                Action: dynamodb:GetItem
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringLike:
+                    dynamodb:LeadingKeys: [config, peers/*, tokens/*, task/*, context/*, agent/*, sent/*]
+              - Effect: Allow
+                Action: dynamodb:Query
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringLike:
+                    dynamodb:LeadingKeys: [peers/*, task/*]
+              - Effect: Allow
+                Action: dynamodb:Query
+                Resource: !Sub ${Table.Arn}/index/list
+              # One list for both, since a transaction mixes them and a put can destroy as much.
+              - Effect: Allow
+                Action: ["dynamodb:PutItem", "dynamodb:DeleteItem"]
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringLike:
+                    dynamodb:LeadingKeys: [tokens/*, task/*, context/*, agent/*, sent/*]
+              - Effect: Allow
+                Action: dynamodb:UpdateItem
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringLike:
+                    dynamodb:LeadingKeys: [rate/*, waits/*]
+              - Effect: Allow
+                Action: secretsmanager:GetSecretValue
+                Resource: !Sub arn:${AWS::Partition}:secretsmanager:${AWS::Region}:${AWS::AccountId}:secret:${AWS::StackName}/*/peers/*
+              # Neither takes a resource. A batch still needs GetSecretValue on each secret, and a
+              # random password is the call that opens the connection during init.
+              - Effect: Allow
+                Action: ["secretsmanager:BatchGetSecretValue", "secretsmanager:GetRandomPassword"]
+                Resource: "*"
+              # By name: the worker refers to the API, which refers to ingress.
+              - Effect: Allow
+                Action: lambda:InvokeFunction
+                Resource: !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${AWS::StackName}-worker
+              - !If
+                - HasKey
+                - Effect: Allow
+                  Action: kms:Decrypt
+                  Resource: !Ref KmsKeyArn
+                  Condition:
+                    StringEquals:
+                      kms:ViaService: !Sub secretsmanager.${AWS::Region}.amazonaws.com
+                - !Ref AWS::NoValue
+
+  Worker:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: worker}
+    Properties:
+      FunctionName: !Sub ${AWS::StackName}-worker
+      Description: Runs tasks on their backends and calls webhooks
+      CodeUri: .
+      MemorySize: 256
+      Timeout: 900
+      Role: !GetAtt WorkerRole.Arn
+      LoggingConfig: {LogGroup: !Ref WorkerLogs}
+      # Queued turns and hand-overs chain invocations. The worker caps them itself.
+      RecursiveLoop: Allow
+      # The sweeper repeats a lost wake-up sooner than Lambda would.
+      EventInvokeConfig: {MaximumRetryAttempts: 0, MaximumEventAgeInSeconds: 300}
+      VpcConfig: !If
+        - HasVpc
+        - {SubnetIds: !Ref SubnetIds, SecurityGroupIds: !Ref SecurityGroupIds}
+        - !Ref AWS::NoValue
+      # The command line learns about the stack from these too.
+      Environment:
+        Variables:
+          A2A_GATEWAY_TOPIC_ARN: !Ref Notices
+          A2A_GATEWAY_KMS_KEY: !Ref KmsKeyArn
+          A2A_GATEWAY_AGENT_FUNCTIONS: !Join [",", !Ref AgentFunctionArns]
+          A2A_GATEWAY_URL: !If
+            - HasDomain
+            - !Sub https://${DomainName}/
+            - !Sub https://${Api}.execute-api.${AWS::Region}.${AWS::URLSuffix}/v1/
+
+  WorkerLogs:
+    Type: AWS::Logs::LogGroup
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${AWS::StackName}-worker
+      RetentionInDays: !Ref LogRetentionDays
+
+  WorkerRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Action: "sts:AssumeRole", Principal: {Service: lambda.amazonaws.com}}
+      ManagedPolicyArns: !If
+        - HasVpc
+        - [!Sub "arn:${AWS::Partition}:iam::aws:policy/service-role/AWSLambdaVPCAccessExecutionRole"]
+        - !Ref AWS::NoValue
+      Policies:
+        - PolicyName: worker
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: ["logs:CreateLogStream", "logs:PutLogEvents"]
+                Resource: !GetAtt WorkerLogs.Arn
+              - Effect: Allow
+                Action: dynamodb:GetItem
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringLike:
+                    dynamodb:LeadingKeys: [config, peers/*, task/*, context/*, agent/*]
+              - Effect: Allow
+                Action: dynamodb:Query
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringLike:
+                    dynamodb:LeadingKeys: [task/*, history/*]
+              - Effect: Allow
+                Action: ["dynamodb:PutItem", "dynamodb:DeleteItem"]
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringLike:
+                    dynamodb:LeadingKeys: [task/*, context/*, agent/*, history/*]
+              - Effect: Allow
+                Action: secretsmanager:GetSecretValue
+                Resource: !Sub arn:${AWS::Partition}:secretsmanager:${AWS::Region}:${AWS::AccountId}:secret:${AWS::StackName}/*/keys/*
+              - Effect: Allow
+                Action: secretsmanager:GetRandomPassword
+                Resource: "*"
+              - Effect: Allow
+                Action: sns:Publish
+                Resource: !Ref Notices
+              - Effect: Allow
+                Action: lambda:InvokeFunction
+                Resource: !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${AWS::StackName}-worker
+              - !If
+                - HasAgentFunctions
+                - Effect: Allow
+                  Action: lambda:InvokeFunction
+                  Resource: !Ref AgentFunctionArns
+                - !Ref AWS::NoValue
+              - !If
+                - HasKey
+                - Effect: Allow
+                  Action: kms:Decrypt
+                  Resource: !Ref KmsKeyArn
+                  Condition:
+                    StringEquals:
+                      kms:ViaService: !Sub secretsmanager.${AWS::Region}.amazonaws.com
+                - !Ref AWS::NoValue
+
+  Sweeper:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: sweeper}
+    Properties:
+      FunctionName: !Sub ${AWS::StackName}-sweeper
+      Description: Wakes the worker for overdue work
+      CodeUri: .
+      MemorySize: 128
+      Timeout: 55
+      Role: !GetAtt SweeperRole.Arn
+      LoggingConfig: {LogGroup: !Ref SweeperLogs}
+      EventInvokeConfig: {MaximumRetryAttempts: 0, MaximumEventAgeInSeconds: 60}
+      Events:
+        EachMinute:
+          Type: Schedule
+          Properties: {Schedule: rate(1 minute)}
+
+  SweeperLogs:
+    Type: AWS::Logs::LogGroup
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${AWS::StackName}-sweeper
+      RetentionInDays: !Ref LogRetentionDays
+
+  SweeperRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Action: "sts:AssumeRole", Principal: {Service: lambda.amazonaws.com}}
+      Policies:
+        - PolicyName: sweeper
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: ["logs:CreateLogStream", "logs:PutLogEvents"]
+                Resource: !GetAtt SweeperLogs.Arn
+              - Effect: Allow
+                Action: dynamodb:Query
+                Resource: !Sub ${Table.Arn}/index/due
+              - Effect: Allow
+                Action: lambda:InvokeFunction
+                Resource: !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${AWS::StackName}-worker
+
+  RotateToken:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: rotate-token}
+    Properties:
+      FunctionName: !Sub ${AWS::StackName}-rotate-token
+      Description: Rotates a peer's token for Secrets Manager
+      CodeUri: .
+      MemorySize: 128
+      Timeout: 30
+      Role: !GetAtt RotateTokenRole.Arn
+      LoggingConfig: {LogGroup: !Ref RotateTokenLogs}
+
+  RotateTokenPermission:
+    Type: AWS::Lambda::Permission
+    Properties:
+      FunctionName: !Ref RotateToken
+      Action: lambda:InvokeFunction
+      Principal: secretsmanager.amazonaws.com
+      SourceAccount: !Ref AWS::AccountId
+
+  RotateTokenLogs:
+    Type: AWS::Logs::LogGroup
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${AWS::StackName}-rotate-token
+      RetentionInDays: !Ref LogRetentionDays
+
+  RotateTokenRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Action: "sts:AssumeRole", Principal: {Service: lambda.amazonaws.com}}
+      Policies:
+        - PolicyName: rotate-token
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: ["logs:CreateLogStream", "logs:PutLogEvents"]
+                Resource: !GetAtt RotateTokenLogs.Arn
+              - Effect: Allow
+                Action: dynamodb:GetItem
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringLike:
+                    dynamodb:LeadingKeys: [config]
+              - Effect: Allow
+                Action: dynamodb:PutItem
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringLike:
+                    dynamodb:LeadingKeys: [tokens/*]
+              - Effect: Allow
+                Action:
+                  - secretsmanager:DescribeSecret
+                  - secretsmanager:GetSecretValue
+                  - secretsmanager:PutSecretValue
+                  - secretsmanager:UpdateSecretVersionStage
+                Resource: !Sub arn:${AWS::Partition}:secretsmanager:${AWS::Region}:${AWS::AccountId}:secret:${AWS::StackName}/*/peers/*
+              - !If
+                - HasKey
+                - Effect: Allow
+                  Action: ["kms:Decrypt", "kms:GenerateDataKey"]
+                  Resource: !Ref KmsKeyArn
+                  Condition:
+                    StringEquals:
+                      kms:ViaService: !Sub secretsmanager.${AWS::Region}.amazonaws.com
+                - !Ref AWS::NoValue
+
+  Notices:
+    Type: AWS::SNS::Topic
+
+  NoticesByEmail:
+    Type: AWS::SNS::Subscription
+    Condition: HasEmail
+    Properties: {TopicArn: !Ref Notices, Protocol: email, Endpoint: !Ref AlarmEmail}
+
+  # Alarms are most of an idle stack's cost, so this one stands for agent-card and ingress too:
+  # when either fails to answer, the API counts a 5xx.
+  ApiErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Peers get 5xx answers. See the logs of ingress and agent-card.
+      Namespace: AWS/ApiGateway
+      MetricName: 5XXError
+      Dimensions: [{Name: ApiName, Value: !Ref "AWS::StackName"}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Notices]
+
+  WorkerErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: The worker failed or ran out of time. See its log.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{Name: FunctionName, Value: !Ref Worker}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Notices]
+
+  SweeperErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: The sweeper failed, so overdue work may wait. See its log.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{Name: FunctionName, Value: !Ref Sweeper}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Notices]
+
+  RotateTokenErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: A token's rotation failed. See the log of rotate-token.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{Name: FunctionName, Value: !Ref RotateToken}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Notices]
+
+  StuckTasksAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Work is over five minutes late. See the worker's log and throttles.
+      Namespace: a2a-gateway
+      MetricName: OverdueSeconds
+      Dimensions: [{Name: Stack, Value: !Ref "AWS::StackName"}]
+      Statistic: Maximum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 300
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Notices]
+
+  WebhooksGivenUpAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: A peer's webhook kept failing and was given up. See the worker's log.
+      Namespace: a2a-gateway
+      MetricName: WebhooksGivenUp
+      Dimensions: [{Name: Stack, Value: !Ref "AWS::StackName"}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref Notices]
+
+Outputs:
+  BaseUrl:
+    Description: What peers are given. Some clients need the trailing slash.
+    Value: !If
+      - HasDomain
+      - !Sub https://${DomainName}/
+      - !Sub https://${Api}.execute-api.${AWS::Region}.${AWS::URLSuffix}/v1/
+  DomainTarget:
+    Condition: HasDomain
+    Description: Where the custom domain's DNS record must point.
+    Value: !GetAtt Domain.RegionalDomainName
+  TableName:
+    Value: !Ref Table
+  TopicArn:
+    Description: Alarms and waiting approvals.
+    Value: !Ref Notices
+  RotateTokenArn:
+    Description: The rotation function for peers' secrets.
+    Value: !GetAtt RotateToken.Arn
+  WorkerRoleArn:
+    Description: For the resource policy of an agent's function in another account.
+    Value: !GetAtt WorkerRole.Arn
