@@ -12,7 +12,7 @@
  *   append?: boolean }} Moment
  * @typedef {Task & { seq: number, events: Moment[] }} TaskDetail
  * @typedef {{ approvalId: string, taskId: string, peer: string, agent: string, request: string,
- *   askedAt: string, deadline: string, outcome: string }} Approval
+ *   deadline: string, outcome: string }} Approval
  */
 
 const TASK_POLL_MS = 500;
@@ -58,6 +58,17 @@ const element = (tag, text) => Object.assign(document.createElement(tag), { text
  */
 const setText = (node, text) => {
   if (node.textContent !== text) node.textContent = text;
+};
+
+/**
+ * Keeps the common start, and a selection in it: a final answer mostly repeats what was streamed.
+ * @type {(node: Text, text: string) => void}
+ */
+const rewrite = (node, text) => {
+  const before = node.data;
+  let same = 0;
+  while (same < before.length && before[same] === text[same]) same += 1;
+  node.replaceData(same, before.length - same, text.slice(same));
 };
 
 /** @type {(within: ParentNode, texts: Record<string, string>) => void} */
@@ -182,7 +193,6 @@ async function act(button, errorLine, action) {
     await action();
   } catch (error) {
     setText(errorLine, reason(error));
-    errorLine.scrollIntoView({ block: "nearest" });
   }
   button.ariaDisabled = null;
 }
@@ -193,7 +203,7 @@ class TaskView {
   root = fromTemplate("task-detail");
   seq = 0;
   isFinished = false;
-  /** @type {Map<string, HTMLElement>} */
+  /** @type {Map<string, Text>} */
   artifacts = new Map();
 
   /** @param {string} id */
@@ -243,11 +253,13 @@ class TaskView {
 
   /** @param {Moment} moment */
   addOutput({ artifactId = "", append, text }) {
-    const block = this.artifacts.get(artifactId) ?? element("pre", "");
-    if (!block.parentNode) field(this.root, "output").append(block);
-    this.artifacts.set(artifactId, block);
-    if (append === false) setText(block, text);
-    else block.append(text);
+    let shown = this.artifacts.get(artifactId);
+    if (!shown) {
+      shown = field(this.root, "output").appendChild(element("pre", "")).appendChild(new Text());
+      this.artifacts.set(artifactId, shown);
+    }
+    if (append === false) rewrite(shown, text);
+    else shown.appendData(text);
   }
 }
 
@@ -294,7 +306,8 @@ async function loadTasks() {
   /** @type {Task[]} */
   const tasks = await api(`tasks?${new URLSearchParams(filters)}`);
 
-  // Rows are kept and never moved, so that they keep the focus.
+  // Rows are kept, and ordered by a time that never changes, since moving one drops its focus.
+  tasks.sort((a, b) => Date.parse(b.created) - Date.parse(a.created) || a.id.localeCompare(b.id));
   for (const [id, row] of taskRows) {
     if (tasks.some((task) => task.id === id)) continue;
     row.remove();
@@ -310,7 +323,7 @@ async function loadTasks() {
   markOpenRow();
 
   const none = filters.length ? "No task matches these filters." : "No tasks yet. Send a test task below.";
-  const more = tasks.length < LIST_LIMIT ? "" : `These are the newest ${LIST_LIMIT}. Filter to see older ones.`;
+  const more = tasks.length < LIST_LIMIT ? "" : `These ${LIST_LIMIT} changed last. Filter to see others.`;
   setText(byId("tasks-hint"), tasks.length ? more : none);
 }
 
@@ -327,7 +340,6 @@ class ApprovalCard {
   constructor(approval) {
     this.id = approval.approvalId;
     fill(this.root, { route: route(approval) });
-    fillTime(this.root, "asked", approval.askedAt);
     fillTime(this.root, "deadline", approval.deadline);
     field(this.root, "request").append(revealed(approval.request));
     field(this.root, "open").onclick = () => showTask(approval.taskId);
