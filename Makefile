@@ -43,15 +43,15 @@ bench: release
 	A2A_GATEWAY_BIN=$(CURDIR)/target/release PYTHONPATH=tests/interop:tests $(OFFLINE) .tools/runner/bin/python -m bench $(BENCH)
 
 # SEED=N replays one seed and prints what happened.
-simulate:
-	SEEDS=$(SEEDS) cargo test --locked --workspace --test simulation -- --nocapture
+simulate: release
+	target/release/simulation $(if $(SEED),replay $(SEED),seeds $(SEEDS))
 
 soak: release
 	$(INSTALL) runner
 	A2A_GATEWAY_BIN=$(CURDIR)/target/release $(PYTEST) -s tests/interop/test_soak.py
 
-fuzz:
-	CASES=1000000 cargo test --locked --workspace --test simulation fuzz -- --nocapture
+fuzz: release
+	target/release/simulation fuzz 1000000
 
 .PHONY: debug release
 debug:

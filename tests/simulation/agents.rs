@@ -1,0 +1,258 @@
+//! Backends that follow the script in their message, and webhooks. Both record what they are told.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_stream::stream;
+use async_trait::async_trait;
+use backends::{Backend, Caller, Credentials, Event, Events, Pause, PauseKind, Resumption, Turn};
+use domain::abilities::Abilities;
+use domain::approval::Decision;
+use domain::config::Agent;
+use domain::output::Chunk;
+use domain::webhook::Reach;
+use domain::{Task, TaskId};
+use protocol::{Dialect, Json, Part, PushConfig};
+use serde::{Deserialize, Serialize};
+
+use crate::process::Process;
+use crate::promises;
+use crate::world::World;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Script {
+    pub(crate) name: String,
+    pub(crate) words: usize,
+    pub(crate) gap_ms: u64,
+    pub(crate) pauses: usize,
+    pub(crate) fails: bool,
+}
+
+impl Script {
+    pub(crate) fn answer(&self, words: usize) -> String {
+        (0..words).map(|word| format!("{}:{word} ", self.name)).collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Stage {
+    Running,
+    Waiting,
+    Done,
+    Failed,
+    Stopped,
+}
+
+pub(crate) struct Run {
+    pub(crate) task: TaskId,
+    pub(crate) context: String,
+    pub(crate) script: Script,
+    pub(crate) stage: Stage,
+    pub(crate) starter: Arc<Process>,
+    pub(crate) abilities: Abilities,
+    words: usize,
+    /// What each pause was told: a decision, `Some(None)` for a message, or nothing if it lapsed.
+    pub(crate) answers: Vec<Option<Option<Decision>>>,
+}
+
+impl Run {
+    pub(crate) fn is_alive(&self) -> bool {
+        self.stage == Stage::Running || (self.stage == Stage::Waiting && self.abilities.pauses_live)
+    }
+}
+
+fn with<T>(world: &World, run: usize, look: impl FnOnce(&mut Run) -> T) -> T {
+    look(&mut world.state().runs[run])
+}
+
+/// The run's own life, which goes on whoever listens.
+async fn perform(world: Arc<World>, id: usize) {
+    let (script, lapses) = with(&world, id, |run| (run.script.clone(), run.abilities.pauses_live));
+    let advance = |change: &dyn Fn(&mut Run)| {
+        with(&world, id, |run| (run.stage == Stage::Running).then(|| change(run)).is_some())
+    };
+    for _ in 0..script.pauses {
+        tokio::time::sleep(Duration::from_millis(script.gap_ms)).await;
+        advance(&|run| {
+            run.stage = Stage::Waiting;
+            run.answers.push(None);
+        });
+        let patience = if lapses { 10 + world.pick(100) } else { 4000 };
+        for _ in 0..patience {
+            if with(&world, id, |run| run.stage != Stage::Waiting) {
+                break;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        with(&world, id, |run| {
+            run.stage = if run.stage == Stage::Waiting { Stage::Running } else { run.stage }
+        });
+    }
+    for _ in 0..script.words {
+        tokio::time::sleep(Duration::from_millis(script.gap_ms)).await;
+        advance(&|run| run.words += 1);
+    }
+    advance(&|run| run.stage = if script.fails { Stage::Failed } else { Stage::Done });
+}
+
+fn halt(world: &World, run: usize) {
+    with(world, run, |run| {
+        run.stage = if matches!(run.stage, Stage::Running | Stage::Waiting) {
+            Stage::Stopped
+        } else {
+            run.stage
+        }
+    });
+}
+
+/// Stops a run whose backend takes a closed connection as a cancel.
+struct Connection(Arc<World>, usize);
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        halt(&self.0, self.1);
+    }
+}
+
+struct Scripted {
+    process: Arc<Process>,
+    abilities: Abilities,
+    caller: Caller,
+}
+
+impl Scripted {
+    /// `live` if this is the run's first listener, which alone is sent its words one by one.
+    fn follow(self: Arc<Self>, id: usize, live: bool, mut open: Option<usize>) -> Events {
+        Box::pin(stream! {
+            let (world, mut told) = (&self.process.world, 0);
+            loop {
+                let (stage, words, pauses, script) = with(world, id, |run| (run.stage, run.words, run.answers.len(), run.script.clone()));
+                if live && words > told {
+                    yield Event::Output(Chunk::text(&script.answer(words)[script.answer(told).len()..]));
+                    told = words;
+                }
+                if open.take_if(|open| stage != Stage::Waiting || *open != pauses).is_some() {
+                    yield Event::Lapsed;
+                }
+                match stage {
+                    Stage::Waiting if open.replace(pauses).is_none() => {
+                        let kind = if self.abilities.pauses_live { PauseKind::Approval } else { PauseKind::Question };
+                        yield Event::Paused(Pause { kind, parts: vec![Part::text("May I?")], token: pauses.to_string() });
+                    }
+                    Stage::Done => {
+                        yield Event::Output(Chunk::answer(vec![Part::text(script.answer(words))]));
+                        yield Event::Done;
+                    }
+                    Stage::Failed => yield Event::Failed("It failed.".to_owned()),
+                    Stage::Stopped => yield Event::Stopped,
+                    _ if self.process.strikes("backend cut", 0.002) => yield Event::Lost("It was cut.".to_owned()),
+                    _ => tokio::time::sleep(Duration::from_millis(250)).await,
+                }
+            }
+        })
+    }
+}
+
+impl Backend for Scripted {
+    fn start(self: Arc<Self>, turn: Turn) -> Events {
+        Box::pin(stream! {
+            let (world, Caller { owner, task, context, .. }) = (self.process.world.clone(), &self.caller);
+            if self.process.strikes("backend busy", 0.15) {
+                yield Event::Busy(None);
+                return;
+            }
+            let fallback = Script { name: task.to_string(), words: 1, gap_ms: 1, pauses: 0, fails: false };
+            let run = Run {
+                task: *task,
+                context: format!("{owner}/{context}"),
+                script: serde_json::from_str(&turn.prompt.text).unwrap_or(fallback),
+                stage: Stage::Running,
+                starter: self.process.clone(),
+                abilities: self.abilities,
+                words: 0,
+                answers: Vec::new(),
+            };
+            let id = promises::watch_start(&world, run, &turn, owner);
+            tokio::spawn(perform(world.clone(), id));
+            let _connection = (!self.abilities.rejoins).then(|| Connection(world.clone(), id));
+            world.pause(100).await;
+            if self.process.strikes("start's reply lost", 0.03) {
+                yield Event::Lost("No reply.".to_owned());
+            } else if self.abilities.rejoins {
+                yield Event::Started(id.to_string());
+            }
+            for await event in self.follow(id, true, None) {
+                yield event;
+            }
+        })
+    }
+
+    fn rejoin(self: Arc<Self>, run: String, pause: Option<String>) -> Events {
+        self.process.world.state().count("run rejoined");
+        self.follow(run.parse().unwrap(), false, pause.map(|token| token.parse().unwrap()))
+    }
+
+    fn resume(self: Arc<Self>, Resumption { run, token, decision, .. }: Resumption) -> Events {
+        Box::pin(stream! {
+            let (world, id, pause): (_, usize, usize) = (self.process.world.clone(), run.parse().unwrap(), token.parse().unwrap());
+            if self.process.strikes("backend busy", 0.1) {
+                yield Event::Busy(None);
+                return;
+            }
+            let (again, taken) = with(&world, id, |run| {
+                let (again, taken) = (run.answers[pause - 1].is_some(), run.stage == Stage::Waiting && run.answers.len() == pause);
+                if taken {
+                    (run.answers[pause - 1], run.stage) = (Some(decision), Stage::Running);
+                }
+                (again, taken)
+            });
+            world.state().require(!again, || format!("pause {pause} of {} was answered twice", self.caller.task));
+            world.pause(100).await;
+            yield if taken { Event::Started(run) } else { Event::Lapsed };
+            for await event in self.follow(id, false, None) {
+                yield event;
+            }
+        })
+    }
+
+    fn stop(self: Arc<Self>, run: String) -> Events {
+        Box::pin(stream! {
+            let id = run.parse().unwrap();
+            self.process.world.pause(1500).await;
+            halt(&self.process.world, id);
+            for await event in self.follow(id, false, None) {
+                yield event;
+            }
+        })
+    }
+
+    fn probe(&self) -> futures_util::future::BoxFuture<'_, Result<(), String>> {
+        unreachable!("nobody runs `doctor` here")
+    }
+}
+
+pub(crate) struct Outside(pub(crate) Arc<Process>);
+
+#[async_trait]
+impl worker::Outside for Outside {
+    fn backend(&self, agent: &Agent, _: &Credentials, caller: Caller) -> Arc<dyn Backend> {
+        Arc::new(Scripted { process: self.0.clone(), abilities: agent.backend.abilities(), caller })
+    }
+
+    async fn post(&self, to: &PushConfig, _: Dialect, _: Reach, body: Json) -> Result<(), String> {
+        if to.url.ends_with("/dead") || self.0.strikes("webhook down", 0.15) {
+            return Err("down".to_owned());
+        }
+        self.0.world.state().seen.pushed.entry(to.task_id.clone()).or_default().push(body);
+        self.0.world.pause(200).await;
+        if self.0.strikes("webhook's reply lost", 0.05) {
+            Err("no answer".to_owned())
+        } else {
+            Ok(())
+        }
+    }
+
+    async fn announce(&self, _: &Task, _: &str) {
+        self.0.world.state().count("approval announced");
+    }
+}

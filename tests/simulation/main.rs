@@ -1,0 +1,118 @@
+//! The real ingress, worker and sweeper in virtual time, on a table, a Lambda and backends that
+//! misbehave as a seed dictates.
+
+mod agents;
+mod fuzz;
+mod peers;
+mod process;
+mod promises;
+mod table;
+mod world;
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Parser;
+
+use crate::world::World;
+
+#[derive(Parser)]
+enum Command {
+    /// Run seeds 0 to COUNT
+    Seeds { count: u64 },
+    /// Run one seed and print what happened
+    Replay { seed: u64 },
+    /// Send ingress COUNT mutated requests
+    Fuzz { count: u64 },
+}
+
+struct Outcome {
+    broken: Vec<String>,
+    trace: Vec<String>,
+    tally: BTreeMap<&'static str, u64>,
+}
+
+fn in_virtual_time<T>(future: impl Future<Output = T>) -> T {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.expect("a runtime without I/O always builds").block_on(future)
+}
+
+fn simulate(seed: u64) -> Outcome {
+    in_virtual_time(async {
+        let world = World::configured(seed).await;
+        world.state().faults = true;
+        tokio::spawn(world.clone().sweep_each_minute());
+        peers::converse(&world).await;
+
+        // Once faults stop, everything that is owed must get done.
+        world.state().faults = false;
+        for _ in 0..400 {
+            if !world.state().table.has_due_work() {
+                break;
+            }
+            tokio::time::sleep(Duration::from_secs(20)).await;
+        }
+        promises::audit(&world).await;
+        let state = &mut *world.state();
+        Outcome {
+            broken: state.broken.clone(),
+            trace: state.trace.clone(),
+            tally: state.tally.clone(),
+        }
+    })
+}
+
+/// The first broken promise of each seed that has one, and how often each thing happened.
+fn run_seeds(count: u64) -> (Vec<String>, BTreeMap<&'static str, u64>) {
+    let (mut failures, mut total) = (Vec::new(), BTreeMap::new());
+    for seed in 0..count {
+        let outcome = simulate(seed);
+        failures.extend(outcome.broken.first().map(|broken| format!("seed {seed}: {broken}")));
+        outcome
+            .tally
+            .into_iter()
+            .for_each(|(what, times)| *total.entry(what).or_default() += times);
+    }
+    (failures, total)
+}
+
+fn main() -> ExitCode {
+    let failures = match Command::parse() {
+        Command::Seeds { count } => {
+            let (failures, total) = run_seeds(count);
+            total.iter().for_each(|(what, times)| println!("{times:>10}  {what}"));
+            failures
+        }
+        Command::Replay { seed } => {
+            let outcome = simulate(seed);
+            outcome.trace.iter().for_each(|line| println!("{line}"));
+            outcome.broken
+        }
+        Command::Fuzz { count } => in_virtual_time(fuzz::run(count)),
+    };
+    failures.iter().take(20).for_each(|failure| println!("BROKEN {failure}"));
+    println!("{} broken", failures.len());
+    ExitCode::from(u8::from(!failures.is_empty()))
+}
+
+#[test]
+fn no_promise_is_broken_under_faults() {
+    let (failures, total) = run_seeds(300);
+    assert!(failures.is_empty(), "replay with `make simulate SEED=N`:\n{}", failures.join("\n"));
+    for what in promises::MUST_OCCUR {
+        assert!(total.contains_key(what), "no seed had this: {what}");
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    assert_eq!(simulate(7).trace, simulate(7).trace);
+    assert_ne!(simulate(7).trace, simulate(8).trace);
+}
+
+#[test]
+fn mutated_requests_get_well_formed_answers() {
+    assert_eq!(in_virtual_time(fuzz::run(5000)), [""; 0]);
+}

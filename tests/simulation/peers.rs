@@ -1,0 +1,234 @@
+//! Peers and an operator, who use the gateway as people would and note what it tells them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use domain::approval::{Decider, Decision, Verdict};
+use domain::{TaskId, TaskKey};
+use futures_util::StreamExt;
+use futures_util::future::join_all;
+use ingress::Ingress;
+use protocol::{Json, State, StreamEvent};
+use serde_json::{Value, json};
+use store::Ambient;
+
+use crate::agents::Script;
+use crate::process::{Process, Role};
+use crate::world::{AGENTS, PEERS, TENANTS, WEBHOOK_ORIGIN, World, token};
+
+#[derive(Clone)]
+pub(crate) struct Peer {
+    pub(crate) world: Arc<World>,
+    pub(crate) tenant: &'static str,
+    pub(crate) name: &'static str,
+}
+
+pub(crate) async fn converse(world: &Arc<World>) {
+    let conversations = (0..6).map(|index| {
+        let peer = Peer {
+            world: world.clone(),
+            tenant: TENANTS[world.pick(4) / 3],
+            name: PEERS[world.pick(2)],
+        };
+        tokio::spawn(async move {
+            peer.world.pause(8000).await;
+            peer.see_through(index).await;
+        })
+    });
+    join_all(conversations.collect::<Vec<_>>()).await.into_iter().for_each(Result::unwrap);
+}
+
+impl Peer {
+    pub(crate) fn request(
+        &self,
+        process: &Process,
+        method: http::Method,
+        path: &str,
+        body: Vec<u8>,
+    ) -> runtime::Request {
+        let bearer = format!("Bearer {}", token(self.tenant, self.name).reveal());
+        let (path, query) = path.split_once('?').unwrap_or((path, ""));
+        runtime::Request {
+            method,
+            path: format!("/t/{}{path}", self.tenant),
+            query: url::form_urlencoded::parse(query.as_bytes()).into_owned().collect(),
+            headers: [(http::header::AUTHORIZATION, bearer.try_into().unwrap())]
+                .into_iter()
+                .collect(),
+            body: body.into(),
+            prefix: String::new(),
+            id: String::new(),
+            deadline: process.now() + Duration::from_secs(12),
+        }
+    }
+
+    /// The JSON-RPC responses that arrived before the reply ended or its instance died.
+    async fn call(
+        &self,
+        agent: &str,
+        method: &str,
+        params: &Value,
+        resume_at: Option<u64>,
+    ) -> Vec<(Option<u64>, Value)> {
+        let process = Process::new(&self.world, Role::Ingress);
+        let body = json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });
+        let mut request = self.request(
+            &process,
+            http::Method::POST,
+            &format!("/agents/{agent}/a2a/v1"),
+            body.to_string().into(),
+        );
+        request.headers.extend(
+            resume_at.map(|id| (http::HeaderName::from_static("last-event-id"), id.into())),
+        );
+        let mut replies = Vec::new();
+        let read = async {
+            let mut body = Ingress::new(process.store()).handle(request).await.into_body();
+            while let Some(bytes) = body.next().await {
+                let text = std::str::from_utf8(&bytes).unwrap();
+                let event = text.strip_prefix("id: ").and_then(|rest| rest.split_once("\ndata: "));
+                let (id, json) = event
+                    .map_or((None, text.trim_start_matches("data: ")), |(id, json)| {
+                        (id.parse().ok(), json)
+                    });
+                replies.extend(serde_json::from_str::<Value>(json).ok().map(|reply| (id, reply)));
+            }
+        };
+        process.live(read).await;
+        for (id, reply) in &replies {
+            if let Ok(event) = StreamEvent::parse(Json::of(&reply["result"]).as_str()) {
+                self.world.state().seen.told(self, *id, event);
+            }
+        }
+        replies
+    }
+
+    async fn send_until_accepted(&self, agent: &str, params: &Value) -> Option<String> {
+        for _ in 0..8 {
+            let method = ["SendMessage", "SendStreamingMessage"][self.world.pick(2)];
+            let replies = self.call(agent, method, params, None).await;
+            if let Some(id) =
+                replies.first().and_then(|(_, reply)| reply["result"]["task"]["id"].as_str())
+            {
+                return Some(id.to_owned());
+            }
+            self.world.pause(2000).await;
+        }
+        None
+    }
+
+    async fn see_through(&self, index: usize) {
+        let world = &self.world;
+        let agent = AGENTS[world.pick(3)];
+        let script = Script {
+            name: format!("{}.{}.{index}", self.tenant, self.name),
+            words: 1 + world.pick(5),
+            gap_ms: [20, 300, 2000, 9000][world.pick(4)],
+            pauses: if agent == "chat" { 0 } else { [0, 0, 1, 2][world.pick(4)] },
+            fails: world.pick(8) == 0,
+        };
+        let message = json!({
+            "messageId": script.name, "role": "ROLE_USER", "contextId": format!("c{}", world.pick(2)),
+            "parts": [{ "text": Json::of(&script).as_str() }],
+        });
+        let hook = ["alive", "alive", "alive", "dead"]
+            .get(world.pick(10))
+            .map(|path| json!({ "url": format!("{WEBHOOK_ORIGIN}/{path}") }));
+        let configuration =
+            json!({ "returnImmediately": world.pick(2) == 0, "taskPushNotificationConfig": hook });
+        let params = json!({ "message": message, "configuration": configuration });
+        let twin = async {
+            if world.pick(4) == 0 { self.send_until_accepted(agent, &params).await } else { None }
+        };
+        let (first, second) = tokio::join!(biased; self.send_until_accepted(agent, &params), twin);
+        let Some(id) = first.clone().or(second.clone()) else { return };
+        world.state().require(second.is_none() || first.is_none() || first == second, || {
+            format!("{} became two tasks", script.name)
+        });
+
+        let (cancels_at, mut last_event) = (world.pick(16), None);
+        for round in 0..world.pick(12) {
+            world.pause(6000).await;
+            let query = json!({ "id": id });
+            match world.pick(5) {
+                _ if round == cancels_at => {
+                    drop(self.call(agent, "CancelTask", &query, None).await)
+                }
+                0 => self.pry(agent, &query).await,
+                1 => {
+                    let events = self.call(agent, "SubscribeToTask", &query, last_event).await;
+                    let ids: Vec<_> = last_event
+                        .into_iter()
+                        .chain(events.iter().filter_map(|(id, _)| *id))
+                        .collect();
+                    last_event = ids.last().copied();
+                    world.state().seen.streams.push((id.clone(), ids));
+                }
+                2 => self.decide_as_operator(id.parse().unwrap()).await,
+                _ => {}
+            }
+            let replies = self.call(agent, "GetTask", &query, None).await;
+            let status =
+                replies.first().map_or(&Value::Null, |(_, reply)| &reply["result"]["status"]);
+            match status["state"].as_str().and_then(|state| state.parse::<State>().ok()) {
+                Some(State::InputRequired) => self.answer(agent, &id, status).await,
+                Some(state) if state.is_terminal() => return,
+                _ => {}
+            }
+        }
+    }
+
+    async fn answer(&self, agent: &str, task: &str, status: &Value) {
+        let decision = ["approve", "deny"][self.world.pick(2)];
+        let part = match status["message"]["parts"][1]["data"]["approvalId"].as_str() {
+            Some(id) => json!({ "data": { "approvalId": id, "decision": decision } }),
+            None => json!({ "text": "Yes." }),
+        };
+        let message = json!({ "messageId": status["message"]["messageId"], "role": "ROLE_USER", "taskId": task, "parts": [part] });
+        let params = json!({ "message": message, "configuration": { "returnImmediately": true } });
+        tokio::join!(biased; self.call(agent, "SendMessage", &params, None), self.call(agent, "SendMessage", &params, None));
+    }
+
+    async fn decide_as_operator(&self, id: TaskId) {
+        let store = Process::new(&self.world, Role::Operator).store();
+        let Ok(Some(mut log)) =
+            store.load(&TaskKey { tenant: self.tenant.parse().unwrap(), id }).await
+        else {
+            return;
+        };
+        let Some((approval, _)) = log.task.pending_approval() else { return };
+        let verdict = Verdict {
+            approval_id: approval.to_owned(),
+            decision: [Decision::Approve, Decision::Deny][self.world.pick(2)],
+        };
+        self.world.pause(3000).await;
+        _ = store
+            .update(&mut log, |draft| {
+                draft.decide(&verdict, Decider::Operator("op".to_owned()), None)
+            })
+            .await;
+    }
+
+    /// Another peer, or this one's namesake in the other tenant, tries the task and its own list.
+    async fn pry(&self, agent: &str, query: &Value) {
+        let other = |names: [&'static str; 2], own| names[usize::from(names[0] == own)];
+        let stranger = match self.world.pick(2) {
+            0 => Self { name: other(PEERS, self.name), ..self.clone() },
+            _ => Self { tenant: other(TENANTS, self.tenant), ..self.clone() },
+        };
+        let method = ["GetTask", "CancelTask", "SubscribeToTask"][self.world.pick(3)];
+        for (_, reply) in stranger.call(agent, method, query, None).await {
+            let hidden = matches!(reply["error"]["code"].as_i64(), Some(-32001 | -32603));
+            self.world.state().require(hidden, || format!("a stranger's {method} got {reply}"));
+        }
+        for (_, reply) in stranger.call(agent, "ListTasks", &json!({}), None).await {
+            for task in reply["result"]["tasks"].as_array().into_iter().flatten() {
+                self.world.state().seen.told(
+                    &stranger,
+                    None,
+                    StreamEvent::parse(&task.to_string()).unwrap(),
+                );
+            }
+        }
+    }
+}

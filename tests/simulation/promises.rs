@@ -1,0 +1,302 @@
+//! The promises: some are watched as things happen, and the rest audited at the end.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use backends::Turn;
+use domain::approval::{Decision, Outcome};
+use domain::history::readable;
+use domain::{Log, Owner, Phase, Shown, Task, TaskId};
+use protocol::{Json, State, StreamEvent};
+use store::table::Write;
+
+use crate::agents::{Run, Stage};
+use crate::peers::Peer;
+use crate::process::{Process, Role};
+use crate::world::{self, World};
+
+/// A run of seeds that lacks one of these has not tested what it claims to.
+#[cfg(test)]
+pub(crate) const MUST_OCCUR: [&str; 20] = [
+    "crash before a write",
+    "crash after a write",
+    "write succeeds but times out",
+    "write lands after its time-out",
+    "throttled",
+    "transaction conflict",
+    "lagging index",
+    "lost invocation",
+    "late invocation",
+    "duplicate invocation",
+    "worker frozen past its lease",
+    "clock skew",
+    "backend cut",
+    "run rejoined",
+    "completed",
+    "failed",
+    "canceled",
+    "decision delivered",
+    "webhook given up",
+    "expired task hidden",
+];
+
+#[derive(Default)]
+pub(crate) struct Observations {
+    heads: BTreeMap<TaskId, Task>,
+    /// The process that took each lease.
+    holders: BTreeMap<u64, u64>,
+    /// Each context's tasks in the order of their acceptance.
+    accepted: BTreeMap<String, Vec<TaskId>>,
+    told: Vec<(String, Option<u64>, StreamEvent)>,
+    /// The ids that a subscriber saw, from the one that it started or resumed at.
+    pub(crate) streams: Vec<(String, Vec<u64>)>,
+    pub(crate) pushed: BTreeMap<String, Vec<Json>>,
+}
+
+impl Observations {
+    pub(crate) fn told(&mut self, peer: &Peer, id: Option<u64>, event: StreamEvent) {
+        self.told.push((format!("{}/{}", peer.tenant, peer.name), id, event));
+    }
+
+    fn holder(&self, task: &Task) -> Option<u64> {
+        task.lease.and_then(|lease| self.holders.get(&lease.worker.0)).copied()
+    }
+}
+
+pub(crate) fn watch_write(world: &World, writer: u64, writes: &[Write]) {
+    for write in writes {
+        let Write::Put(item, _) = write else { continue };
+        let Some(id) = item
+            .key
+            .pk
+            .strip_prefix("task/")
+            .and_then(|pk| pk.rsplit('/').next()?.parse::<TaskId>().ok())
+        else {
+            continue;
+        };
+        if item.key.sk.starts_with("e/") {
+            let state = &mut *world.state();
+            let is_new = !state.table.items.contains_key(&item.key);
+            state.require(is_new, || format!("{:?} was overwritten", item.key));
+            let is_holders = state
+                .seen
+                .heads
+                .get(&id)
+                .is_some_and(|head| state.seen.holder(head) == Some(writer));
+            state.require(is_holders || !item.body.contains(r#""output""#), || {
+                format!("p{writer} wrote output to {id} without its lease")
+            });
+        }
+    }
+    let heads = writes
+        .iter()
+        .filter_map(|write| if let Write::Put(item, _) = write { Some(item) } else { None });
+    for task in heads.filter(|item| item.key.sk == "head").map(|item| item.parse::<Task>().unwrap())
+    {
+        world.note(format!(
+            "p{writer} {} {:?} {:?} lease={} cancel={}",
+            task.id,
+            task.state,
+            task.phase,
+            task.lease.is_some(),
+            task.cancel_requested
+        ));
+        let state = &mut *world.state();
+        if let Some(lease) = task.lease {
+            state.seen.holders.entry(lease.worker.0).or_insert(writer);
+        }
+        let is_alive = state.runs.iter().any(|run| run.task == task.id && run.is_alive());
+        state.require(task.state != State::Canceled || !is_alive, || {
+            format!("{} is canceled while its run is alive", task.id)
+        });
+        match state.seen.heads.insert(task.id, task.clone()) {
+            Some(old) => {
+                state.require(!old.state.is_terminal() || old.state == task.state, || {
+                    format!("{} left its terminal state", task.id)
+                });
+                state.require(task.version == old.version + 1, || {
+                    format!("a write to {} was lost", task.id)
+                });
+            }
+            None => state
+                .seen
+                .accepted
+                .entry(format!("{}/{}", task.owner, task.context))
+                .or_default()
+                .push(task.id),
+        }
+    }
+}
+
+/// Records a run and returns its id.
+pub(crate) fn watch_start(world: &World, run: Run, turn: &Turn, owner: &Owner) -> usize {
+    world.note(format!("p{} starts {} as {}", run.starter.id, run.task, run.script.name));
+    let state = &mut *world.state();
+    let (task, heads) = (run.task, &state.seen.heads);
+    let again =
+        state.runs.iter().any(|other| other.task == task || other.script.name == run.script.name);
+    // Nothing can stop a run whose id never reached the store, or one that only its frozen worker
+    // could hang up on.
+    let is_reachable = |other: &Run| match other.abilities.rejoins {
+        true => heads[&other.task].run.is_some(),
+        false => !other.starter.has_frozen.load(Ordering::Relaxed),
+    };
+    let overlaps = state
+        .runs
+        .iter()
+        .any(|other| other.context == run.context && other.is_alive() && is_reachable(other));
+    let in_turn = state.seen.accepted[&run.context]
+        .iter()
+        .take_while(|id| **id != task)
+        .all(|id| heads[id].phase == Phase::Settled);
+    let is_wanted = !heads[&task].state.is_terminal();
+    let own = format!("{}.{}.", owner.tenant, owner.peer);
+    let mut names =
+        turn.history.iter().filter_map(|line| line.content.strip_prefix(r#"{"name":""#));
+    let is_private = names.all(|name| name.starts_with(&own));
+
+    state.require(!again, || format!("{task} was started twice"));
+    state.require(!overlaps && in_turn, || format!("{task} started out of turn"));
+    state.require(is_wanted, || format!("{task} started after it had ended"));
+    state.require(is_private, || format!("{task} was given a stranger's history"));
+    state.runs.push(run);
+    state.runs.len() - 1
+}
+
+pub(crate) async fn audit(world: &Arc<World>) {
+    let store = Process::new(world, Role::Operator).store();
+    let heads: Vec<_> = world.state().seen.heads.values().cloned().collect();
+    let mut logs = BTreeMap::new();
+    for head in &heads {
+        let log = store.load(&head.key()).await.unwrap().unwrap();
+        let webhooks = store.webhooks(&head.key()).await.unwrap();
+        let state = &mut *world.state();
+        audit_task(state, &log);
+        webhooks.iter().for_each(|stored| audit_webhook(state, &log, stored.webhook.given_up));
+        logs.insert(head.id.to_string(), log);
+    }
+    audit_readers(&mut world.state(), &logs);
+
+    // The table still has every item, as it may for days on AWS.
+    let Some(head) = heads.first() else { return };
+    world.state().has_ended = true;
+    tokio::time::sleep(head.visible_until() - world.now()).await;
+    let is_hidden = store.load_own(&head.owner, head.id).await.unwrap().is_none();
+    let state = &mut *world.state();
+    state.require(is_hidden, || format!("{} outlived its retention", head.id));
+    state.count("expired task hidden");
+}
+
+fn audit_task(state: &mut world::State, log: &Log) {
+    let (task, view) = (&log.task, log.view(Shown::ALL));
+    state.count(task.state.name());
+    state.require(task.state.is_terminal() && task.phase == Phase::Settled, || {
+        format!("{} never ended: {task:?}", task.id)
+    });
+    let ends: Vec<_> = log
+        .updates(0)
+        .map(|(_, it)| matches!(it, StreamEvent::StatusUpdate(it) if it.status.state.is_terminal()))
+        .collect();
+    let ends_once =
+        ends.iter().position(|end| *end) == Some(ends.len() - 1) && view.status.state == task.state;
+    state.require(ends_once, || {
+        format!("the log of {} does not end with its one terminal state", task.id)
+    });
+
+    let output: String =
+        view.artifacts.iter().flatten().map(|artifact| readable(&artifact.parts)).collect();
+    let run = state.runs.iter().find(|run| run.task == task.id);
+    let whole = run.map(|run| run.script.answer(run.script.words)).unwrap_or_default();
+    let is_true = match task.state {
+        State::Completed => run.is_some_and(|run| run.stage == Stage::Done) && output == whole,
+        _ => whole.starts_with(&output),
+    };
+    let delivered: Vec<_> =
+        run.iter().flat_map(|run| &run.answers).filter_map(|answer| (*answer)?).collect();
+    // Where nothing goes wrong, nothing may fail but what was scripted to.
+    let outlasts_worker =
+        |run: &Run| !run.abilities.rejoins && run.script.gap_ms * run.script.words as u64 > 14_000;
+    let may_fail = !state.is_calm()
+        || task.status_at >= task.ends_by
+        || run.is_some_and(|run| run.script.fails || outlasts_worker(run));
+    state
+        .require(is_true, || format!("{} is {:?} with the output {output:?}", task.id, task.state));
+    state.require(may_fail || task.state != State::Failed, || {
+        format!("{} failed for no reason: {:?}", task.id, view.status)
+    });
+
+    // A decision that was recorded may not have been delivered, but never the reverse.
+    let mut recorded = log.approvals().into_iter().map(|approval| approval.outcome);
+    for decision in delivered {
+        let outcome =
+            if decision == Decision::Approve { Outcome::Approved } else { Outcome::Denied };
+        state.require(recorded.any(|it| it == outcome), || {
+            format!("{} was told {decision:?} by nobody", task.id)
+        });
+        state.count("decision delivered");
+    }
+}
+
+/// With repeats left out, the statuses that arrived are the task's, in order, to the end.
+fn audit_webhook(state: &mut world::State, log: &Log, given_up: bool) {
+    let is_status = |event: &StreamEvent| matches!(event, StreamEvent::StatusUpdate(_));
+    let mut owed: Vec<_> = log.updates(0).map(|(_, event)| event).filter(is_status).collect();
+    let pushed = state.seen.pushed.get(&log.task.id.to_string()).into_iter().flatten();
+    let pushed: Vec<_> = pushed
+        .filter_map(|body| StreamEvent::parse(body.as_str()).ok())
+        .filter(is_status)
+        .collect();
+    let firsts = |events: &[StreamEvent]| -> Vec<_> {
+        events
+            .iter()
+            .enumerate()
+            .filter(|(at, event)| !events[..*at].contains(event))
+            .map(|it| it.1.clone())
+            .collect()
+    };
+    let arrived = firsts(&pushed);
+    owed = firsts(&owed);
+    state.require(if given_up { owed.starts_with(&arrived) } else { owed == arrived }, || {
+        format!("the webhook of {} got {arrived:?}", log.task.id)
+    });
+    state.count(if given_up { "webhook given up" } else { "webhook served" });
+}
+
+fn audit_readers(state: &mut world::State, logs: &BTreeMap<String, Log>) {
+    for (reader, seq, event) in std::mem::take(&mut state.seen.told) {
+        let id = match &event {
+            StreamEvent::Task(task) => &task.id,
+            StreamEvent::StatusUpdate(update) => &update.task_id,
+            StreamEvent::ArtifactUpdate(update) => &update.task_id,
+            StreamEvent::Message(_) => unreachable!("the answer is always a task"),
+        };
+        let Some(log) = logs.get(id) else {
+            return state.require(false, || format!("{id} was accepted and lost"));
+        };
+        let owner = &log.task.owner;
+        state.require(reader == format!("{}/{}", owner.tenant, owner.peer), || {
+            format!("{reader} saw {id}")
+        });
+        let is_stored = match (&event, seq) {
+            (StreamEvent::Task(snapshot), Some(seq)) => {
+                let entries = log.entries.iter().take(seq as usize).cloned().collect();
+                Log { entries, ..log.clone() }.view(Shown::ALL) == *snapshot
+            }
+            (StreamEvent::Task(task), None) => {
+                !task.status.state.is_terminal() || task.status == log.view(Shown::ALL).status
+            }
+            _ => log.updates(0).any(|(at, stored)| Some(at) == seq && stored == event),
+        };
+        state.require(is_stored, || {
+            format!("{reader} was told what the log of {id} does not say: {event:?}")
+        });
+    }
+    for (id, seen) in std::mem::take(&mut state.seen.streams) {
+        let Some((first, rest)) = seen.split_first() else { continue };
+        let stored: Vec<_> = logs[&id].updates(*first).map(|(seq, _)| seq).collect();
+        state.require(stored.starts_with(rest), || {
+            format!("a stream of {id} had {seen:?}, and the log {stored:?}")
+        });
+    }
+}

@@ -1,0 +1,220 @@
+//! DynamoDB at its worst: transactions that a query sees half of, writes that land after they
+//! time out, indexes that lag, and a TTL that never deletes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use domain::Time;
+use domain::rate::Window;
+use store::Error;
+use store::table::{Expect, Item, Key, Range, Search, Table, Tally, Write};
+
+use crate::process::Process;
+use crate::promises;
+use crate::world::World;
+
+#[derive(Default)]
+pub(crate) struct Items {
+    pub(crate) items: BTreeMap<Key, Item>,
+    in_transaction: BTreeSet<Key>,
+    /// Each item's versions, with the time from which the indexes show them.
+    indexed: BTreeMap<Key, Vec<(Time, Option<Item>)>>,
+    windows: BTreeMap<Key, Window>,
+    sets: BTreeMap<Key, BTreeSet<String>>,
+}
+
+impl Items {
+    pub(crate) fn has_due_work(&self) -> bool {
+        self.items.values().any(|item| item.due.is_some())
+    }
+
+    fn index(&self, now: Time) -> impl Iterator<Item = &Item> {
+        self.indexed
+            .values()
+            .filter_map(move |versions| versions.iter().rfind(|(from, _)| *from <= now)?.1.as_ref())
+    }
+
+    fn matching(&self, search: &Search, now: Time) -> Vec<String> {
+        let listings = self.index(now).filter_map(|item| item.listing.as_ref()).filter(|it| {
+            it.owner == search.owner
+                && (&search.from..=&search.to).contains(&&it.order)
+                && it.until > search.now
+                && search.labels.iter().all(|label| it.labels.contains(label))
+        });
+        listings.map(|it| it.order.clone()).collect::<BTreeSet<_>>().into_iter().rev().collect()
+    }
+}
+
+fn target(write: &Write) -> (&Key, Expect) {
+    match write {
+        Write::Put(item, expect) => (&item.key, *expect),
+        Write::Delete(key, expect) => (key, *expect),
+    }
+}
+
+async fn apply(world: Arc<World>, writer: u64, mut writes: Vec<Write>) -> Result<(), Error> {
+    let keys: Vec<_> = writes.iter().map(|write| target(write).0.clone()).collect();
+    {
+        let state = &mut *world.state();
+        let holds = |(key, expect): (&Key, Expect)| {
+            let found = Expect::from(state.table.items.get(key).map(|item| item.stamp));
+            !state.table.in_transaction.contains(key)
+                && (expect == Expect::Anything || expect == found)
+        };
+        if !writes.iter().map(target).all(holds) {
+            return Err(Error::Conflict);
+        }
+        state.table.in_transaction.extend(keys.iter().cloned());
+        state.rng.shuffle(&mut writes);
+    }
+    promises::watch_write(&world, writer, &writes);
+    for (index, write) in writes.into_iter().enumerate() {
+        if index > 0 {
+            world.pause(6).await;
+        }
+        let lag = if world.strikes("lagging index", 0.1) { world.pick(20_000) } else { 0 };
+        let (key, visible) =
+            (target(&write).0.clone(), world.now() + Duration::from_millis(lag as u64));
+        let table = &mut world.state().table;
+        let item = if let Write::Put(item, _) = write { Some(*item) } else { None };
+        if key.pk.starts_with("task/") && !key.sk.starts_with("e/") {
+            table.indexed.entry(key.clone()).or_default().push((visible, item.clone()));
+        }
+        match item {
+            Some(item) => table.items.insert(key, item),
+            None => table.items.remove(&key),
+        };
+    }
+    world.state().table.in_transaction.retain(|key| !keys.contains(key));
+    Ok(())
+}
+
+#[async_trait]
+impl Table for Process {
+    async fn get(&self, key: &Key) -> Result<Option<Item>, Error> {
+        self.travel().await?;
+        while self.world.state().table.in_transaction.contains(key) {
+            self.world.pause(3).await;
+        }
+        Ok(self.world.state().table.items.get(key).cloned())
+    }
+
+    async fn range(&self, range: &Range) -> Result<Vec<Item>, Error> {
+        self.travel().await?;
+        let key = |sk: &String| Key { pk: range.pk.clone(), sk: sk.clone() };
+        let mut items: Vec<_> = self
+            .world
+            .state()
+            .table
+            .items
+            .range(key(&range.from)..=key(&range.to))
+            .map(|it| it.1.clone())
+            .collect();
+        if range.backward {
+            items.reverse();
+        }
+        items.truncate(range.limit.unwrap_or(usize::MAX));
+        self.world.pause(6).await;
+        Ok(items)
+    }
+
+    async fn write(&self, writes: Vec<Write>) -> Result<(), Error> {
+        let timed_out = || Err(Error::Unavailable("timed out".to_owned()));
+        self.hazard("crash before a write").await;
+        self.travel().await?;
+        if writes.len() > 1 && self.strikes("transaction conflict", 0.04) {
+            return Err(Error::Conflict);
+        }
+        let (world, id) = (self.world.clone(), self.id);
+        if self.strikes("write lands after its time-out", 0.02) {
+            tokio::spawn(async move {
+                world.pause(300).await;
+                apply(world, id, writes).await
+            });
+            return timed_out();
+        }
+        // Spawned, since the death of its caller does not stop a transaction.
+        let outcome = tokio::spawn(apply(world, id, writes)).await.unwrap();
+        self.hazard("crash after a write").await;
+        if self.strikes("write succeeds but times out", 0.04) {
+            return timed_out();
+        }
+        // The SDK's own retry of a write that did succeed fails its condition.
+        if self.strikes("write succeeds but reports a conflict", 0.02) {
+            Err(Error::Conflict)
+        } else {
+            outcome
+        }
+    }
+
+    async fn due(&self, shard: &str, until: Time) -> Result<Vec<(Key, Time)>, Error> {
+        self.travel().await?;
+        let state = self.world.state();
+        let due = state.table.index(self.world.now()).filter_map(|item| {
+            item.due
+                .as_ref()
+                .filter(|due| due.shard == shard && due.at <= until)
+                .map(|due| (item.key.clone(), due.at))
+        });
+        Ok(due.collect())
+    }
+
+    async fn search(&self, search: &Search, limit: usize) -> Result<Vec<String>, Error> {
+        self.travel().await?;
+        Ok(self
+            .world
+            .state()
+            .table
+            .matching(search, self.world.now())
+            .into_iter()
+            .take(limit)
+            .collect())
+    }
+
+    async fn count(&self, search: &Search) -> Result<usize, Error> {
+        Ok(self.search(search, usize::MAX).await?.len())
+    }
+
+    async fn tally(&self, tally: &Tally) -> Result<(bool, Window), Error> {
+        self.travel().await?;
+        let mut state = self.world.state();
+        let window = state.table.windows.entry(tally.key.clone()).or_default();
+        let fits = window.total <= tally.max_total;
+        if fits {
+            window.total += tally.calls;
+            window.marks.insert(tally.second, window.total);
+            window.marks.retain(|second, _| !tally.spent_marks.contains(second));
+        }
+        Ok((fits, window.clone()))
+    }
+
+    async fn join(
+        &self,
+        key: &Key,
+        member: &str,
+        capacity: usize,
+    ) -> Result<Option<Vec<String>>, Error> {
+        self.travel().await?;
+        let mut state = self.world.state();
+        let set = state.table.sets.entry(key.clone()).or_default();
+        if set.len() >= capacity {
+            return Ok(Some(set.iter().cloned().collect()));
+        }
+        set.insert(member.to_owned());
+        Ok(None)
+    }
+
+    async fn leave(&self, key: &Key, members: Vec<String>) -> Result<(), Error> {
+        self.travel().await?;
+        self.world
+            .state()
+            .table
+            .sets
+            .entry(key.clone())
+            .or_default()
+            .retain(|member| !members.contains(member));
+        Ok(())
+    }
+}
