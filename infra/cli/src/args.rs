@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use domain::{AgentId, ContextId, PeerName, TaskId, Tenant};
 use protocol::State;
 use url::Url;
@@ -23,7 +23,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     pub(crate) place: Place,
     /// Print JSON
-    #[arg(long, global = true)]
+    #[arg(long, global = true, help_heading = "Output")]
     pub(crate) json: bool,
     #[command(subcommand)]
     pub(crate) command: Command,
@@ -76,6 +76,7 @@ pub(crate) enum Command {
         file: PathBuf,
     },
     /// Send a task and stream its answer
+    #[command(override_usage = "a2a-gateway send [OPTIONS] [a2a:PEER] <TEXT>")]
     #[command(after_help = "Examples:
   a2a-gateway send --as buyer 'Quote 40 bolts'      to this gateway, as one of its peers
   a2a-gateway send a2a:partner 'Hello'              to a peer, with its outboundToken
@@ -152,7 +153,7 @@ pub(crate) struct Dev {
 #[derive(clap::Args)]
 pub(crate) struct Send {
     /// The text, after `a2a:PEER` if it goes to a peer
-    #[arg(required = true, num_args = 1..=2, value_names = ["a2a:PEER", "TEXT"])]
+    #[arg(required = true, num_args = 1..=2, value_name = "TEXT")]
     pub(crate) words: Vec<String>,
     /// Send to this JSON-RPC endpoint, with the token in A2A_TOKEN
     #[arg(long, conflicts_with_all = ["peer", "agent"])]
@@ -173,16 +174,23 @@ pub(crate) enum PeerCommand {
     /// List the peers
     List,
     /// Print a peer's current token
-    Token { name: PeerName },
+    Token {
+        /// The peer's name
+        name: PeerName,
+    },
     /// Issue a new token; the old one works until the overlap ends
     Rotate {
+        /// The peer's name
         name: PeerName,
         /// For a leak: keep no older token
         #[arg(long)]
         now: bool,
     },
     /// End a peer's tokens; `rotate` issues a new one
-    Revoke { name: PeerName },
+    Revoke {
+        /// The peer's name
+        name: PeerName,
+    },
 }
 
 #[derive(Subcommand)]
@@ -191,6 +199,7 @@ pub(crate) enum TenantCommand {
     List,
     /// Remove a tenant with its peers and secrets; its tasks expire by themselves
     Remove {
+        /// The tenant's name
         name: Tenant,
         /// Do not ask
         #[arg(long)]
@@ -203,11 +212,20 @@ pub(crate) enum TasksCommand {
     /// List tasks, newest first
     List(TaskFilter),
     /// Show a task with its timeline and output
-    Show { id: TaskId },
+    Show {
+        /// The task's id
+        id: TaskId,
+    },
     /// Follow a task until it ends
-    Watch { id: TaskId },
+    Watch {
+        /// The task's id
+        id: TaskId,
+    },
     /// Cancel a task and stop its run
-    Cancel { id: TaskId },
+    Cancel {
+        /// The task's id
+        id: TaskId,
+    },
 }
 
 #[derive(clap::Args, serde::Deserialize)]
@@ -216,7 +234,7 @@ pub(crate) struct TaskFilter {
     #[arg(long)]
     pub(crate) peer: Option<PeerName>,
     /// Only those that are submitted, working, input-required, completed, failed, canceled or rejected
-    #[arg(long)]
+    #[arg(long, value_parser = state)]
     pub(crate) state: Option<State>,
     /// At most this many [default: 50]
     #[arg(long)]
@@ -228,7 +246,24 @@ pub(crate) enum ApprovalsCommand {
     /// List the requests that wait
     List,
     /// Let the agent go ahead, this once
-    Approve { id: String },
+    Approve {
+        /// The approval's id, from `approvals list`
+        id: String,
+    },
     /// Refuse the request; the agent carries on without it
-    Deny { id: String },
+    Deny {
+        /// The approval's id, from `approvals list`
+        id: String,
+    },
+}
+
+fn state(name: &str) -> Result<State, &'static str> {
+    name.parse().map_err(
+        |_| "use submitted, working, input-required, completed, failed, canceled or rejected",
+    )
+}
+
+/// Ends the program as clap does for any other wrong usage.
+pub(crate) fn misuse(problem: &str) -> ! {
+    Args::command().error(clap::error::ErrorKind::InvalidValue, problem).exit()
 }

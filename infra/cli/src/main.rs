@@ -37,6 +37,9 @@ async fn run(Args { place, json, command }: Args) -> Result<()> {
     match command {
         Command::Dev(options) => dev::run(&place, &options).await,
         Command::Init { file } => files::init(&file, out),
+        Command::Check { .. } if place.stack.is_some() => args::misuse(
+            "`check` reads only the file; to check it against a stack, use `apply FILE --dry-run`",
+        ),
         Command::Check { file } => files::check(&file, out),
         Command::Schema => files::schema(),
         Command::ImportOpenclaw { file } => files::import_openclaw(&file, out),
@@ -52,6 +55,10 @@ async fn run(Args { place, json, command }: Args) -> Result<()> {
 }
 
 async fn operate(target: Target, command: OperatorCommand, out: Output) -> Result<()> {
+    // A mistyped tenant must not look like an empty one.
+    if !matches!(command, OperatorCommand::Apply { .. } | OperatorCommand::Tenant(_)) {
+        target.config().await?;
+    }
     match command {
         OperatorCommand::Apply { file, dry_run } => apply::run(&target, &file, dry_run, out).await,
         OperatorCommand::Peer(command) => peers::run(&target, command, out).await,

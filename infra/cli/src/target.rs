@@ -136,7 +136,10 @@ impl Target {
     pub(crate) async fn config(&self) -> Result<Arc<TenantConfig>> {
         let config = self.store.tenant(&self.tenant, u64::MAX).await?;
         config.with_context(|| {
-            format!("tenant {} has no configuration; run `a2a-gateway apply FILE`", self.tenant)
+            format!(
+                "tenant {} does not exist; see `tenant list`, or add it with `apply FILE`",
+                self.tenant
+            )
         })
     }
 
@@ -144,6 +147,11 @@ impl Target {
     pub(crate) fn base_url(&self, config: &TenantConfig) -> String {
         let scope = Scope { tenant: self.tenant.clone(), agent: None };
         scope.base_url(config, self.deployment.setting("URL").unwrap_or_default()) + "/"
+    }
+
+    /// Where this very gateway listens, whatever its card advertises. Tokens are sent only here.
+    pub(crate) fn own_url(&self) -> String {
+        self.base_url(&TenantConfig::default())
     }
 
     pub(crate) async fn peer(&self, name: &PeerName) -> Result<Peer> {

@@ -15,8 +15,9 @@ pub(crate) fn plain(text: &str) -> String {
 }
 
 fn acts(c: char) -> bool {
-    let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    reorders || (c.is_control() && !matches!(c, '\n' | '\t'))
+    let reorders = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let hides = matches!(c, '\u{200b}' | '\u{2060}' | '\u{feff}' | '\u{e0000}'..='\u{e007f}');
+    hides || reorders || (c.is_control() && !matches!(c, '\n' | '\t'))
 }
 
 /// Prints at once. A reader that has left, such as `head`, ends the program quietly.
@@ -95,7 +96,7 @@ pub(crate) fn json(value: &impl Serialize) -> String {
 pub(crate) fn safe_json(json: &str) -> String {
     json.chars().fold(String::new(), |mut safe, c| {
         if acts(c) {
-            safe.push_str(&format!("\\u{:04x}", u32::from(c)))
+            safe.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")))
         } else {
             safe.push(c)
         }

@@ -81,3 +81,21 @@ fn input_modes<'a>(agents: impl IntoIterator<Item = &'a Agent>) -> Vec<&'static 
     let extra: BTreeSet<_> = files.copied().filter(|mode| !ALWAYS.contains(mode)).collect();
     ALWAYS.into_iter().chain(extra).collect()
 }
+
+/// For a reader that is known to speak 1.0, whose schema has no room for the fields of 0.3.
+pub fn without_v03(mut card: Value) -> Value {
+    const V03: [&str; 5] = [
+        "url",
+        "preferredTransport",
+        "protocolVersion",
+        "security",
+        "supportsAuthenticatedExtendedCard",
+    ];
+    if let Some(bearer) = card["securitySchemes"]["bearer"].as_object_mut() {
+        bearer.retain(|key, _| key == "httpAuthSecurityScheme");
+    }
+    if let Some(fields) = card.as_object_mut() {
+        fields.retain(|key, _| !V03.contains(&key.as_str()));
+    }
+    card
+}

@@ -29,7 +29,10 @@ impl Serialize for Spelled<'_> {
             (Answer::Webhooks(configs), Old) => V03(&configs[..]).serialize(serializer),
             (Answer::Deleted, V1) => serde_json::Map::new().serialize(serializer),
             (Answer::Deleted, Old) => serializer.serialize_unit(),
-            (Answer::Card(card), _) => card.serialize(serializer),
+            (Answer::Card(card), V1) => {
+                domain::card::without_v03(card.clone()).serialize(serializer)
+            }
+            (Answer::Card(card), Old) => card.serialize(serializer),
         }
     }
 }

@@ -64,7 +64,7 @@ pub(crate) async fn run(target: &Target, file: &Path, dry_run: bool, out: Output
                 .map(|(peer, token)| format!("Token of {peer}: {}", token.reveal())),
         );
         let token = applied.tokens.values().next();
-        lines.push(format!("\n{}", curl_line(&applied.url, token)));
+        lines.push(format!("\n{}", curl_line(&target.own_url(), token)));
         lines.join("\n")
     });
     Ok(())

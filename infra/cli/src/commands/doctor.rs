@@ -87,7 +87,7 @@ impl Doctor<'_> {
         let peer = self.target.inbound_peer(self.peer.as_ref()).await?.name;
         let request = self
             .http
-            .post(format!("{}a2a/v1", self.base_url))
+            .post(format!("{}a2a/v1", self.target.own_url()))
             .bearer_auth(self.target.token(&peer).await?.reveal());
         let response = request
             .json(&json!({ "jsonrpc": "2.0", "id": 1, "method": "GetExtendedAgentCard" }))

@@ -14,9 +14,9 @@ use store::secrets::backend_secret;
 use store::{Ambient, System};
 use url::Url;
 
-use crate::args::{Place, Send};
+use crate::args::{Place, Send, misuse};
 use crate::target::Target;
-use crate::terminal::{Output, Streamed};
+use crate::terminal::{Output, Streamed, list};
 use crate::views::words;
 
 pub(crate) struct Destination {
@@ -41,7 +41,7 @@ pub(crate) async fn run(place: &Place, options: Send, out: Output) -> Result<()>
         ([text], _)
             if text.strip_prefix("a2a:").is_some_and(|name| name.parse::<PeerName>().is_ok()) =>
         {
-            bail!("the text is missing after {text}")
+            misuse(&format!("the text is missing after {text}"))
         }
         ([text], Some(url)) => {
             let token = std::env::var("A2A_TOKEN").ok().as_deref().map(Token::new);
@@ -62,7 +62,7 @@ pub(crate) async fn run(place: &Place, options: Send, out: Output) -> Result<()>
             let name = to["a2a:".len()..].parse().map_err(anyhow::Error::msg)?;
             (Destination::peer(&Target::open(place).await?, &name).await?, text)
         }
-        _ => bail!("give one text, in quotes, after either a2a:PEER or --url"),
+        _ => misuse("give one text, in quotes, after either a2a:PEER or --url"),
     };
     let mut printed = Streamed::default();
     let sent = destination.exchange(text, options.context, |event| match event {
@@ -91,10 +91,17 @@ impl Destination {
         agent: Option<&AgentId>,
     ) -> Result<Self> {
         let scope = agent.map(|agent| format!("agents/{agent}/")).unwrap_or_default();
-        let url = format!("{}{scope}a2a/v1", target.base_url(&*target.config().await?));
-        let token = target.token(&target.inbound_peer(peer).await?.name).await?;
+        let url = format!("{}{scope}a2a/v1", target.own_url());
+        let (config, peer) = (target.config().await?, target.inbound_peer(peer).await?);
+        let reachable = config.reachable(&peer);
+        if let Some(agent) = agent.filter(|agent| !reachable.contains(agent)) {
+            bail!("peer {} does not reach {agent}; it reaches {}", peer.name, list(reachable));
+        }
+        let token = target.token(&peer.name).await?;
         Ok(Self {
-            url: url.parse().context("the gateway's URL is unknown; set advertisedUrl")?,
+            url: url
+                .parse()
+                .context("the worker function lacks A2A_GATEWAY_URL; deploy the template again")?,
             token: Some(token),
         })
     }
@@ -111,6 +118,7 @@ impl Destination {
     }
 
     pub(crate) fn start(self, text: &str, context: &ContextId) -> Result<Events> {
+        ensure!(!text.trim().is_empty(), "the text is empty");
         let message = Message::new(Role::User, "cli".to_owned(), vec![Part::text(text)]);
         let turn = Turn {
             prompt: Prompt::new(&message, Files::Any),
@@ -133,6 +141,7 @@ impl Destination {
         mut watch: impl FnMut(&Event),
     ) -> Result<Sent> {
         let context = context.unwrap_or_else(|| ContextId::generated(System.random()));
+        let url = self.url.clone();
         let mut events = self.start(text, &context)?;
         let mut sent = Sent { context_id: context.to_string(), ..Sent::default() };
         while sent.state.is_empty() {
@@ -149,10 +158,13 @@ impl Destination {
                     (sent.state, sent.message) =
                         ("canceled", Some("The task was canceled.".to_owned()))
                 }
+                Event::Failed(reason) if sent.id.is_none() => bail!(
+                    "{url} took no task: {reason} Check the token (with --url, A2A_TOKEN), and that this is the JSON-RPC endpoint, as in …/a2a/v1."
+                ),
                 Event::Failed(reason) => (sent.state, sent.message) = ("failed", Some(reason)),
                 Event::Lost(reason) => bail!(reason),
                 Event::Busy(_) => {
-                    bail!("the endpoint cannot be reached, or its rate limit is used up")
+                    bail!("{url} cannot be reached, or its rate limit is used up")
                 }
                 Event::Progress(_) | Event::Lapsed | Event::Unstoppable => {}
             }

@@ -52,6 +52,12 @@ fn given(settings: &file::Agent) -> Map<String, Value> {
 
 pub(super) fn check_keys(kind: Kind, settings: &file::Agent) -> Result<()> {
     let own = kind.keys().concat();
+    if let Some((key, _)) = given(settings)
+        .iter()
+        .find(|(_, value)| value.as_str().is_some_and(|it| it.trim().is_empty()))
+    {
+        bail!("{key}: it is empty; leave it out or give it a value");
+    }
     match given(settings)
         .keys()
         .find(|key| !FOR_ALL.contains(&key.as_str()) && !own.contains(&key.as_str()))
@@ -94,20 +100,24 @@ fn inherit(
         merged = layer;
     }
     serde_path_to_error::deserialize(Value::Object(merged)).map_err(|error| {
-        anyhow!("{}: in the worker's environment, {}", error.path(), error.inner())
+        anyhow!(
+            "{}: in the worker's environment, {}",
+            error.path(),
+            super::text::explain(error.inner())
+        )
     })
 }
 
 pub(super) fn resolve(
     id: &AgentId,
     own: &file::Agent,
-    defaults: &BTreeMap<Kind, file::Agent>,
+    defaults: &BTreeMap<String, file::Agent>,
     peers: &BTreeMap<PeerName, DesiredPeer>,
     surroundings: &mut Surroundings<'_>,
 ) -> Result<Agent> {
     let kind = own.backend.context("backend: it is missing; use echo, openai, hermes, openclaw, langgraph, crewai, lambda or a2a")?;
     check_keys(kind, own)?;
-    let settings = inherit(kind, own, defaults.get(&kind), surroundings.deployment)?;
+    let settings = inherit(kind, own, defaults.get(&kind.name()), surroundings.deployment)?;
     let usual = Agent::default();
     let mut agent = Agent {
         description: settings.description.clone(),

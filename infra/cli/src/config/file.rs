@@ -49,7 +49,8 @@ pub(super) struct File {
     /// How long the old token works after a rotation: 0 to 10,080. Default 15.
     pub(super) token_overlap_minutes: Option<u64>,
     /// Settings that all agents of a backend inherit.
-    pub(super) defaults: BTreeMap<Kind, Agent>,
+    #[schemars(with = "BTreeMap<Kind, Agent>")]
+    pub(super) defaults: BTreeMap<String, Agent>,
     /// The agents that run tasks, by id.
     #[schemars(with = "BTreeMap<String, Agent>")]
     pub(super) agents: BTreeMap<AgentId, Agent>,

@@ -10,7 +10,7 @@ mod text;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use domain::config::{Peer, PeerSettings, TenantConfig};
 use domain::token::Token;
 use domain::{PeerName, Stamp, Tenant};
@@ -40,12 +40,7 @@ impl Desired {
     pub(crate) fn parse(source: &str, deployment: &Deployment) -> Result<Self> {
         let mut value = text::parse(source)?;
         text::substitute(&mut value, "")?;
-        let file = serde_path_to_error::deserialize(value).map_err(|error| {
-            match error.path().iter().len() {
-                0 => anyhow!(error.into_inner()),
-                _ => anyhow!("{}: {}", error.path(), error.inner()),
-            }
-        })?;
+        let file = text::typed(value)?;
         resolve::resolve(file, deployment)
     }
 

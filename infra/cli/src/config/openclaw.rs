@@ -210,7 +210,10 @@ impl Import {
 
     fn server(&mut self, source: &Value) {
         let gateway = &source["gateway"];
-        let url = format!("http://127.0.0.1:{}", gateway["port"].as_u64().unwrap_or(18789));
+        let port = gateway["port"]
+            .as_str()
+            .map_or_else(|| gateway["port"].as_u64().unwrap_or(18789).to_string(), str::to_owned);
+        let url = format!("http://127.0.0.1:{}", port);
         self.config["defaults"] = json!({ "openclaw": { "url": url } });
         self.next_steps
             .push("set defaults.openclaw.url to an address that the worker can reach".to_owned());

@@ -82,9 +82,14 @@ pub(super) fn resolve(file: File, deployment: &Deployment) -> Result<Desired> {
         let resolved = resolve_peer(name, peer, &mut surroundings);
         peers.insert(name.clone(), resolved.map_err(|error| anyhow!("peers.{name}.{error:#}"))?);
     }
-    for (kind, defaults) in &file.defaults {
-        agent::check_keys(*kind, defaults)
-            .map_err(|error| anyhow!("defaults.{}.{error:#}", kind.name()))?;
+    for (name, defaults) in &file.defaults {
+        let kind = serde_json::from_value(name.as_str().into())
+            .with_context(|| format!("defaults.{name}"))?;
+        ensure!(
+            defaults.backend.is_none(),
+            "defaults.{name}.backend: the key above already names the backend"
+        );
+        agent::check_keys(kind, defaults).map_err(|error| anyhow!("defaults.{name}.{error:#}"))?;
     }
     for (id, own) in &file.agents {
         let resolved = agent::resolve(id, own, &file.defaults, &peers, &mut surroundings);
@@ -133,6 +138,7 @@ fn settings(file: &File, deployment: &Deployment) -> Result<TenantConfig> {
     ] {
         *setting = within(key, given, range)?.unwrap_or(*setting);
     }
+    ensure!(file.name.as_ref().is_none_or(|name| !name.trim().is_empty()), "name: it is empty");
     if let Some(url) = &file.advertised_url {
         check_plain_url(url).context("advertisedUrl")?;
         ensure!(

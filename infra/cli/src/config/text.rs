@@ -3,10 +3,12 @@
 use std::fmt;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
+
+use super::file::File;
 
 pub(super) fn read(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -19,6 +21,46 @@ pub(super) fn parse(source: &str) -> Result<Value> {
     let Unambiguous(value) = json5::from_str(source).context("not valid JSON5")?;
     ensure!(value.is_object(), "expected an object, in {{ }}");
     Ok(value)
+}
+
+pub(super) fn typed(value: Value) -> Result<File> {
+    // serde would read an array as an object's values in order, and take a name for a token.
+    for section in ["agents", "defaults", "peers", "bindings"] {
+        let named = value[section]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(name, it)| (format!(".{name}"), it));
+        let numbered = value[section].as_array().into_iter().flatten().enumerate();
+        for (place, entry) in named.chain(numbered.map(|(at, it)| (format!("[{at}]"), it))) {
+            ensure!(entry.is_object(), "{section}{place}: expected an object, in {{ }}");
+        }
+    }
+    serde_path_to_error::deserialize(value).map_err(|error| match error.path().iter().len() {
+        0 => anyhow!(explain(error.inner())),
+        _ => anyhow!("{}: {}", error.path(), explain(error.inner())),
+    })
+}
+
+/// serde's complaint in plain words, and without the value, which may be a secret.
+pub(super) fn explain(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    if !message.starts_with("invalid type") && !message.starts_with("invalid value") {
+        let quotes_a_url = message.ends_with('"');
+        return if quotes_a_url {
+            "expected a URL that starts with https://".to_owned()
+        } else {
+            message
+        };
+    }
+    let expected = match message.rsplit(", expected ").next().unwrap_or_default() {
+        "u64" => "a whole number, 0 or more, without quotes",
+        "a boolean" => "true or false, without quotes",
+        "a sequence" => "a list, in [ ]",
+        "a map" => "an object, in { }",
+        other => other,
+    };
+    format!("expected {expected}")
 }
 
 /// Replaces each `${NAME}` in a string by that variable. `$${` stands for `${` itself.
@@ -55,7 +97,9 @@ fn expand(mut rest: &str) -> Result<String> {
             .context("a `${` is not closed; write `$${` for the characters themselves")?;
         match std::env::var(name) {
             Ok(value) if !value.trim().is_empty() => expanded.extend([before, value.trim()]),
-            _ => bail!("the environment variable {name} is unset or empty"),
+            _ => bail!(
+                "the environment variable {name} is unset or empty (for the characters themselves, write `$${{`)"
+            ),
         }
         rest = after;
     }

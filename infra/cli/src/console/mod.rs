@@ -37,7 +37,6 @@ struct Door {
 }
 
 pub(crate) async fn run(target: Target, port: u16) -> Result<()> {
-    target.config().await?;
     let listener = dev::listen(port).await?;
     let port = listener.local_addr()?.port();
     let secret = format!("{:032x}{:032x}", target.store.random(), target.store.random());

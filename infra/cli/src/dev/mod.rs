@@ -142,8 +142,7 @@ fn write_functions_env(folder: &Path, access: &DevAccess) -> Result<()> {
 }
 
 async fn greet(target: &Target) -> Result<()> {
-    // The address that is listening here, even if the card advertises another.
-    let url = target.base_url(&domain::config::TenantConfig::default());
+    let url = target.own_url();
     let mut lines = vec![format!("a2a-gateway is serving at {url}")];
     if let Ok(peer) = target.inbound_peer(None).await
         && let Some(token) = target.secret(&peer.name).await?.token

@@ -44,11 +44,13 @@ impl Refusal {
 
     /// The method, its dialect or streaming is not on offer, so nothing was started.
     pub(super) fn wants_another_way(&self) -> bool {
-        self.is(&[
-            ErrorKind::MethodNotFound,
-            ErrorKind::UnsupportedOperation,
-            ErrorKind::VersionNotSupported,
-        ])
+        // The 0.3 Python server has no code of its own for this.
+        self.message.starts_with("Streaming is not supported")
+            || self.is(&[
+                ErrorKind::MethodNotFound,
+                ErrorKind::UnsupportedOperation,
+                ErrorKind::VersionNotSupported,
+            ])
     }
 
     pub(super) fn into_event(self) -> Event {
