@@ -1,0 +1,322 @@
+"""The template's roles allow exactly the AWS calls that the functions make.
+
+No emulator enforces IAM, so this drives every feature through the test host and holds its record
+of calls against the policies.
+"""
+
+import json
+import re
+import threading
+import uuid
+from fnmatch import fnmatchcase
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+
+import httpx
+import pytest
+
+from harness.gateway import answer, gateway
+from harness.ministack import ROTATION_STEPS, client, invoke, rotation_step
+from harness.process import ROOT, TOOLS, eventually
+from harness.template import Stack, arn
+
+ROLES = {
+    "test-agent-card": "AgentCardRole",
+    "test-ingress": "IngressRole",
+    "test-worker": "WorkerRole",
+    "test-sweeper": "SweeperRole",
+    "test-rotate-token": "RotateTokenRole",
+}
+STACK = Stack(
+    {
+        "AgentFunctionArns": arn("lambda", "function:quote-agent"),
+        "KmsKeyArn": arn("kms", "key/customer"),
+    }
+)
+MADE_BY_AWS = {
+    "logs:CreateLogStream": "Lambda writes the function's output with its role",
+    "logs:PutLogEvents": "Lambda writes the function's output with its role",
+    "kms:Decrypt": "Secrets Manager opens a secret with the caller's rights",
+    "kms:GenerateDataKey": "Secrets Manager seals a secret with the caller's rights",
+}
+TABLE = arn("dynamodb", "table/test")
+
+
+class Need(NamedTuple):
+    """One question that IAM is asked."""
+
+    action: str
+    resource: str
+    keys: tuple[str, ...] = ()
+
+
+class Grant(NamedTuple):
+    actions: list[str]
+    resources: list[str]
+    keys: list[str]
+
+    def allows(self, need):
+        return (
+            need.action in self.actions
+            and matches(need.resource, self.resources)
+            and (not self.keys or all(matches(key, self.keys) for key in need.keys))
+        )
+
+
+def matches(name, patterns):
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def listed(value):
+    return value if isinstance(value, list) else [value]
+
+
+def grants(function, stack=STACK):
+    role = stack.properties(ROLES[function])
+    assert "ManagedPolicyArns" not in role
+    for policy in role["Policies"]:
+        for statement in policy["PolicyDocument"]["Statement"]:
+            assert statement["Effect"] == "Allow"
+            like = statement.get("Condition", {}).get("ForAllValues:StringLike", {})
+            keys = like.get("dynamodb:LeadingKeys", [])
+            yield Grant(listed(statement["Action"]), listed(statement["Resource"]), keys)
+
+
+def is_allowed(function, need, stack=STACK):
+    return any(grant.allows(need) for grant in grants(function, stack))
+
+
+def read_secret(name):
+    return Need("secretsmanager:GetSecretValue", secret_arn(name))
+
+
+def secret_arn(name):
+    return name if name.startswith("arn:") else arn("secretsmanager", f"secret:{name}-AbCdEf")
+
+
+def needs_of(call):
+    operation, keys = call["operation"], tuple(call["keys"])
+    action = f"{call['service']}:{operation}"
+    match call["service"], operation:
+        case "dynamodb", "TransactWriteItems":
+            # The strictest reading: each of its actions, on all of its keys.
+            return [Need(f"dynamodb:{action}", TABLE, keys) for action in call["actions"]]
+        case "dynamodb", _:
+            assert keys, call
+            return [
+                Need(action, f"{TABLE}/index/{call['index']}" if call["index"] else TABLE, keys)
+            ]
+        case "secretsmanager", "GetRandomPassword":
+            return [Need(action, "*")]
+        case "secretsmanager", "BatchGetSecretValue":
+            return [Need(action, "*"), *map(read_secret, keys)]
+        case "secretsmanager", _:
+            return [Need(action, secret_arn(keys[0]))]
+        case "lambda", "Invoke":
+            return [Need("lambda:InvokeFunction", arn("lambda", f"function:{keys[0]}"))]
+        case "sns", _:
+            return [Need(action, "Notices")]
+    raise AssertionError(f"an unknown call: {call}")
+
+
+class Outside(BaseHTTPRequestHandler):
+    """A model that answers when let, an A2A agent that wants an approval, and a webhook."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.seen.append(self.path)
+        media_type, body = "application/json", "{}"
+        if self.path == "/v1/chat/completions":
+            self.server.released.wait(120)
+            chunk = {"choices": [{"delta": {"content": "Hello"}, "finish_reason": "stop"}]}
+            media_type, body = "text/event-stream", f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
+        elif self.path == "/a2a":
+            if "taskId" in request["params"].get("message", {}):
+                self.server.state = "TASK_STATE_COMPLETED"
+            message = {"messageId": "m", "role": "ROLE_AGENT", "parts": [{"text": "May I?"}]}
+            status = {"state": self.server.state, "message": message}
+            task = {"id": "t", "contextId": "c", "status": status}
+            result = task if request["method"] == "GetTask" else {"task": task}
+            body = json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result})
+        self.send_response(200)
+        self.send_header("Content-Type", media_type)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def config(origin):
+    model = {"url": f"{origin}/v1", "model": "m", "apiKey": "key", "maxConcurrentRuns": 1}
+    return {
+        "rateLimitPerMinute": 100_000,
+        "defaultAgent": "echo",
+        "agents": {
+            "echo": {"backend": "echo"},
+            "model": {"backend": "openai", **model},
+            "relay": {"backend": "a2a", "peer": "partner"},
+            "quotes": {"backend": "lambda", "function": "quote-agent"},
+        },
+        "peers": {
+            "buyer": {"webhooks": [origin]},
+            "manual": {},
+            "partner": {"inbound": False, "url": f"{origin}/a2a", "outboundToken": "o" * 20},
+        },
+        "bindings": [
+            {"peer": f"buyer:{context}", "agent": context.split("-")[0]}
+            for context in ["model-1", "model-2", "relay", "quotes"]
+        ],
+    }
+
+
+def use_card_and_stream(host):
+    assert httpx.get(f"{host.url}.well-known/agent-card.json", timeout=60).status_code == 200
+    message = {"messageId": "streamed", "role": "ROLE_USER", "parts": [{"text": "Hi"}]}
+    headers = {"Authorization": f"Bearer {host.tokens['buyer']}"}
+    url = f"{host.endpoint}/message:stream"
+    stream = httpx.post(url, json={"message": message}, headers=headers, timeout=60)
+    assert "TASK_STATE_COMPLETED" in stream.text
+    assert host.rpc("buyer", "ListTasks", {})["result"]["tasks"]
+
+
+def use_lines_history_and_push(host, outside, origin, calls):
+    def joins():
+        writes = [call for call in calls() if call["operation"] == "TransactWriteItems"]
+        return sum("agent/default/model" in call["keys"] for call in writes)
+
+    def looks_ahead():
+        reads = [
+            it for it in calls() if (it["function"], it["operation"]) == ("test-worker", "GetItem")
+        ]
+        return any(it["keys"] == [f"task/default/{running['id']}"] for it in reads)
+
+    running = host.send("buyer", "First", wait=False, contextId="model-1")
+    eventually(lambda: "/v1/chat/completions" in outside.seen, "the model to be called")
+    next_turn = host.send("buyer", "Second", wait=False, contextId="model-1")
+    queued = host.send("buyer", "Other", wait=False, contextId="model-2")
+    eventually(lambda: joins() >= 2 and looks_ahead(), "the tasks to queue")
+    host.rpc("buyer", "CancelTask", {"id": queued["id"]})
+    host.task("buyer", queued["id"], "CANCELED")
+
+    hook = {"taskId": running["id"], "id": "hook"}
+    assert "result" in host.rpc(
+        "buyer", "CreateTaskPushNotificationConfig", hook | {"url": f"{origin}/hook"}
+    )
+    outside.released.set()
+    assert answer(host.task("buyer", next_turn["id"], "COMPLETED")) == "Hello"
+    eventually(lambda: "/hook" in outside.seen, "the webhook")
+    assert "result" in host.rpc("buyer", "DeleteTaskPushNotificationConfig", hook)
+
+
+def use_approval(host):
+    task = host.send("buyer", "Go", wait=False, contextId="relay")
+    eventually(lambda: host.host("notices"), "the operator's notice")
+    (approval,) = eventually(lambda: host.cli("approvals", "list"), "the approval")
+    host.cli("approvals", "approve", approval["approvalId"])
+    host.task("buyer", task["id"], "COMPLETED")
+
+
+def use_sweeper(host):
+    host.host("fail", {"services": ["lambda"]})
+    task = host.send("buyer", "Lost wake-up", wait=False)
+    host.host("fail", {"services": []})
+    eventually(lambda: json.loads(invoke(host.aws, "test-sweeper", {}))["overdue"], "a sweep")
+    host.task("buyer", task["id"], "COMPLETED")
+
+
+def use_secrets(host):
+    host.tokens["manual"] = "a token that names no peer"
+    client("secretsmanager", host.aws).put_secret_value(
+        SecretId="test/default/peers/manual", SecretString=host.tokens["manual"]
+    )
+    eventually(lambda: "result" in host.rpc("manual", "ListTasks", {}), "a rescan")
+    version = str(uuid.uuid4())
+    for step in ROTATION_STEPS:
+        rotation_step(host.aws, "test/default/peers/buyer", version, step)
+
+
+@pytest.fixture(scope="module")
+def needs(tmp_path_factory):
+    """What each function asks of IAM when every feature is used."""
+    outside = ThreadingHTTPServer(("127.0.0.1", 0), Outside)
+    outside.seen, outside.released = [], threading.Event()
+    outside.state = "TASK_STATE_INPUT_REQUIRED"
+    threading.Thread(target=outside.serve_forever, daemon=True).start()
+    origin = f"http://127.0.0.1:{outside.server_port}"
+    python, example = TOOLS / "lambda-python/bin/python", ROOT / "examples/lambda-agent"
+    function = f"quote-agent=env PYTHONPATH={example} {python} -m awslambdaric handler.handler"
+    options = ["--function", function, "--sweep-every", "3600"]
+    record = []
+
+    def calls():
+        record.extend(host.host("calls"))
+        return record
+
+    with outside, gateway(tmp_path_factory.mktemp("iam"), config(origin), *options) as host:
+        use_card_and_stream(host)
+        use_lines_history_and_push(host, outside, origin, calls)
+        use_approval(host)
+        assert answer(host.send("buyer", "2 nuts", contextId="quotes"))
+        use_sweeper(host)
+        use_secrets(host)
+        calls()
+        outside.shutdown()
+    return {
+        function: {need for it in record if it["function"] == function for need in needs_of(it)}
+        for function in ROLES
+    }
+
+
+@pytest.mark.parametrize("function", ROLES)
+def test_every_call_is_allowed(needs, function):
+    assert needs[function]
+    assert [need for need in needs[function] if not is_allowed(function, need)] == []
+
+
+@pytest.mark.parametrize("function", ROLES)
+def test_everything_allowed_is_used(needs, function):
+    unused = []
+    for grant in grants(function):
+        if set(grant.actions) <= set(MADE_BY_AWS):
+            continue
+        used = [need for need in needs[function] if grant.allows(need)]
+        for patterns, names in [
+            (grant.actions, {need.action for need in used}),
+            (grant.resources, {need.resource for need in used}),
+            (grant.keys, {key for need in used for key in need.keys}),
+        ]:
+            idle = [it for it in patterns if not any(fnmatchcase(name, it) for name in names)]
+            unused += [(grant.actions, pattern) for pattern in idle]
+    assert unused == []
+
+
+@pytest.mark.parametrize("function", ROLES)
+def test_only_calls_that_take_no_resource_are_allowed_on_any(function):
+    anywhere = {it for grant in grants(function) if "*" in grant.resources for it in grant.actions}
+    assert anywhere <= {"secretsmanager:BatchGetSecretValue", "secretsmanager:GetRandomPassword"}
+
+
+def test_each_function_is_kept_from_what_is_not_its_own(needs):
+    keys = [need for need in needs["test-worker"] if re.search("secret:.*/keys/", need.resource)]
+    token = read_secret("test/default/peers/buyer")
+    task = Need("dynamodb:GetItem", TABLE, ("task/default/1",))
+    rewrite = [Need("dynamodb:PutItem", TABLE, (key,)) for key in ["config", "peers/default"]]
+    forbidden = {
+        "test-agent-card": [*keys, token, task],
+        "test-ingress": keys,
+        "test-worker": [token, Need("lambda:InvokeFunction", arn("lambda", "function:other"))],
+        "test-sweeper": [*keys, token, task],
+        "test-rotate-token": [*keys, task],
+    }
+    assert len(keys) == 2, "a backend's key and an outbound token"
+    for function, own in forbidden.items():
+        for need in [*own, *rewrite, read_secret("test-2/default/peers/buyer")]:
+            assert not is_allowed(function, need), (function, need)
+
+
+def test_by_default_the_worker_invokes_only_itself():
+    invoking = [
+        it for it in grants("test-worker", Stack()) if "lambda:InvokeFunction" in it.actions
+    ]
+    assert [grant.resources for grant in invoking] == [[arn("lambda", "function:test-worker")]]
