@@ -1,0 +1,103 @@
+"""What the sections share: a certificate, the mock agents, and a way to start each contender."""
+
+import itertools
+import subprocess
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from enum import Enum
+from pathlib import Path
+from typing import TypeVar
+
+import httpx
+
+from harness.gateway import gateway
+from harness.process import BIN, TOOLS
+
+from . import agents
+from .peer import Peer
+from .script import Script
+from .stack import Stack
+
+T = TypeVar("T")
+R = TypeVar("R")
+PYTHON = TOOLS / "baseline" / "bin" / "python"
+
+
+class Contender(Enum):
+    GATEWAY = "a2a-gateway"
+    PYTHON = "Python a2a-sdk"
+    FLOOR = "floor"
+
+
+SERVERS = [Contender.GATEWAY, Contender.PYTHON]
+
+
+def together(action: Callable[[T], R], inputs: Iterable[T]) -> list[R]:
+    inputs = list(inputs)
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        return list(pool.map(action, inputs))
+
+
+def warm_instances(stack: Stack, count: int) -> None:
+    together(stack.peer.run, [Script(wait=1) for _ in range(count)])
+    stack.settle()
+
+
+def make_certificates(folder: Path) -> None:
+    """RSA 2048, as AWS's own are."""
+    authority = (
+        "-subj /CN=bench-ca -keyout ca.key -out ca.pem -addext keyUsage=critical,keyCertSign"
+    )
+    server = (
+        "-subj /CN=localhost -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key"
+        " -addext subjectAltName=DNS:localhost -addext basicConstraints=critical,CA:FALSE"
+    )
+    for arguments in [authority, server]:
+        command = f"openssl req -x509 -newkey rsa:2048 -nodes -days 1 {arguments}"
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+
+
+class Lab:
+    def __init__(self, folder: Path, origin: str, quick: bool) -> None:
+        self.folder, self.origin, self.quick = folder, origin, quick
+        self.config = agents.config(origin)
+        self.numbers = itertools.count()
+        make_certificates(folder)
+
+    def repeats(self, count: int) -> int:
+        return max(2, count // 20) if self.quick else count
+
+    def size(self, full: int) -> int:
+        return full // 10 if self.quick else full
+
+    def python_command(self) -> str:
+        package = Path(__file__).parent
+        subprocess.run([PYTHON, "-m", "compileall", "-q", package], check=True)
+        return (
+            f"env STACK=test MODEL_URL={self.origin}/openai PYTHONPATH={package.parent}"
+            f" OTEL_INSTRUMENTATION_A2A_SDK_ENABLED=false"
+            f" {PYTHON} -m awslambdaric bench.baseline.function.handler"
+        )
+
+    @contextmanager
+    def stack(self, who: Contender = Contender.GATEWAY, aws_delay_ms: int = 0) -> Iterator[Stack]:
+        # A sweep would land in some other action's sample; the cost section invokes its own.
+        options = ["--sweep-every", "3600", "--aws-delay-ms", str(aws_delay_ms)]
+        for name in ["cert", "key", "ca"]:
+            options += [f"--tls-{name}", str(self.folder / f"{name}.pem")]
+        if who is not Contender.GATEWAY:
+            command = self.python_command() if who is Contender.PYTHON else BIN / "bench-floor"
+            options += ["--function", f"test-ingress={command}"]
+        folder = self.folder / f"stack-{next(self.numbers)}"
+        limits = httpx.Limits(max_connections=None)
+        with (
+            gateway(folder, self.config, *options) as started,
+            httpx.Client(timeout=180, limits=limits, trust_env=False) as http,
+        ):
+            try:
+                yield Stack(started, Peer(http, started.url, started.tokens["bench"]))
+            except Exception as error:
+                log = (folder / "test-host.log").read_text().splitlines()
+                error.add_note("\n".join(["The test host's log ends:", *log[-20:]]))
+                raise
