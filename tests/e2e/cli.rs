@@ -1,0 +1,114 @@
+//! `dev` and the operator's commands.
+
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn dev_serves_what_it_prints_and_keeps_its_data() {
+    let folder = TempDir::new().unwrap();
+    let run = |arguments: &[&str]| stdout(cli(folder.path()).args(arguments).output().unwrap());
+    let start = || {
+        Process::spawn(cli(folder.path()).args(["dev", "--port", "0"]), folder.path().join("log"))
+    };
+    assert!(run(&["tasks", "list"]).unwrap_err().contains("no `a2a-gateway dev` is running"));
+
+    let dev = start();
+    let curl = dev.line_with("curl ").await;
+    let words: Vec<_> = curl.split('\'').collect();
+    let (name, bearer) = words[1].split_once(": ").unwrap();
+    let http = reqwest::Client::builder().no_proxy().build().unwrap();
+    let request =
+        http.post(curl.split(' ').nth(1).unwrap()).header(name, bearer).body(words[5].to_owned());
+    let task =
+        request.send().await.unwrap().json::<Value>().await.unwrap()["result"]["task"].take();
+    assert_eq!((state(&task), &*answer(&task)), ("COMPLETED", "Hello"));
+    assert!(run(&["dev", "--port", "0"]).unwrap_err().contains("another `dev`"));
+
+    let data = folder.path().join(".a2a-gateway");
+    assert_eq!(
+        std::fs::metadata(data.join("secrets.json")).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
+    let access: Value =
+        serde_json::from_slice(&std::fs::read(data.join("access.json")).unwrap()).unwrap();
+    let unsigned = http
+        .post(access["endpoint"].as_str().unwrap())
+        .header("x-amz-target", "DynamoDB_20120810.Scan");
+    assert_eq!(unsigned.send().await.unwrap().status(), 403);
+
+    drop(dev);
+    let dev = start();
+    assert!(dev.line_with("curl ").await.contains(bearer));
+    assert!(
+        run(&["tasks", "show", task["id"].as_str().unwrap()])
+            .unwrap()
+            .ends_with("Output:\nHello\n")
+    );
+    assert_eq!(run(&["send", "a\u{1b}]0;title\u{7}b"]).unwrap(), "a\\u{1b}]0;title\\u{7}b\n");
+    assert_eq!(run(&["doctor"]).unwrap().lines().filter(|line| line.starts_with("ok")).count(), 5);
+}
+
+#[tokio::test]
+async fn tasks_are_listed_watched_and_canceled() {
+    let gateway = Gateway::with(json!({})).await;
+    let done = gateway.peer("bob").send("words 2", json!({})).await;
+    let held = gateway.peer("ann").submit("hold", json!({})).await;
+    gateway.mock.run_is(1, "running").await;
+    let [done, held] = [&done, &held].map(|task| task["id"].as_str().unwrap());
+    let ids = async |filter: &[&str]| -> Value {
+        items(&gateway.json(&[&["tasks", "list"], filter].concat()).await)
+            .iter()
+            .map(|it| it["id"].clone())
+            .collect()
+    };
+    assert_eq!(ids(&[]).await, json!([held, done]));
+    assert_eq!(
+        (ids(&["--peer", "bob"]).await, ids(&["--state", "working"]).await),
+        (json!([done]), json!([held]))
+    );
+
+    assert_eq!(gateway.run(&["tasks", "watch", done]).await.unwrap(), "w0 w1 \n");
+    let (watch, cancel) = (["tasks", "watch", held], ["tasks", "cancel", held]);
+    let (watched, canceled) = tokio::join!(gateway.run(&watch), gateway.json(&cancel));
+    assert!(
+        watched.unwrap_err().ends_with("the task is canceled\n") && canceled["state"] == "canceled"
+    );
+    assert!(
+        gateway
+            .run(&["--tenant", "typo", "tasks", "list"])
+            .await
+            .unwrap_err()
+            .contains("does not exist")
+    );
+}
+
+#[tokio::test]
+async fn send_reaches_a_peer_with_its_outbound_token_and_doctor_names_what_is_wrong() {
+    let gateway = Gateway::with(json!({})).await;
+    assert_eq!(gateway.run(&["send", "a2a:far", "words 2"]).await.unwrap(), "w0 w1 \n");
+    assert_eq!(gateway.mock.last_run().headers["authorization"], format!("Bearer {SECRET}"));
+    assert!(
+        gateway.run(&["send", "/new"]).await.unwrap_err().contains("rejected: A2A peers cannot")
+    );
+
+    let output = tokio::process::Command::from(gateway.command(&["doctor", "--json"]))
+        .output()
+        .await
+        .unwrap();
+    let findings: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let detail = |check: &str| {
+        items(&findings)
+            .iter()
+            .find(|it| it["check"] == check)
+            .map(|it| json!([it["ok"], it["detail"]]))
+            .unwrap()
+    };
+    assert_eq!(output.status.code(), Some(1));
+    assert_eq!(detail("agent lambda"), json!([true, "the worker reaches it"]));
+    assert_eq!(detail("agent openai"), json!([false, "it answers HTTP 404; check the URL"]));
+    assert_eq!(detail("task")[0], true);
+}

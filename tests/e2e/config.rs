@@ -1,0 +1,144 @@
+//! The config file, and OpenClaw's.
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::*;
+
+const TOKEN: &str = "0123456789abcdefghijklmnop";
+
+fn run(command: &str, file: impl AsRef<[u8]>) -> Result<Value, String> {
+    let folder = TempDir::new().unwrap();
+    std::fs::write(folder.path().join("file"), file).unwrap();
+    let mut cli = cli(folder.path());
+    cli.args([command, "file", "--json"])
+        .env("TOKEN", TOKEN)
+        .env("A2A_HERMES_URL", "https://env.example")
+        .env("A2A_HERMES_API_KEY", "k");
+    stdout(cli.output().unwrap()).map(|json| serde_json::from_str(&json).unwrap())
+}
+
+#[test]
+fn a_mistake_is_refused_with_its_place_and_without_its_secret() {
+    let echo = "agents: { e: { backend: 'echo' } }";
+    let agent = |settings: &str| {
+        format!("agents: {{ a: {{ {settings} }} }}, peers: {{ p: {{}}, q: {{}} }}")
+    };
+    for (body, expected) in [
+        ("rateLimit: 5".to_owned(), "unknown field `rateLimit`"),
+        ("name: 'a', name: 'b'".to_owned(), "`name` stands twice"),
+        ("replyTimeoutMs: 100".to_owned(), "replyTimeoutMs: use 5000 to 600000"),
+        ("defaultAgent: 'x'".to_owned(), "defaultAgent: there is no agent x"),
+        ("peers: { Ann: {} }".to_owned(), "lower-case"),
+        ("peers: { p: {} }".to_owned(), "peers.p: it reaches no agent"),
+        (format!("{echo}, peers: {{ p: {{ token: '${{UNSET}}' }} }}"), "peers.p.token: the environment variable UNSET is unset"),
+        (format!("{echo}, peers: {{ p: {{ token: 'short' }} }}"), "peers.p.token: a token needs at least 20"),
+        (format!("{echo}, peers: {{ p: {{ token: '${{TOKEN}}' }}, q: {{ token: '${{TOKEN}}' }} }}"), "peers.q.token: p has the same"),
+        (format!("{echo}, peers: {{ p: '${{TOKEN}}' }}"), "peers.p: expected an object"),
+        (format!("{echo}, peers: {{ p: ['${{TOKEN}}'] }}"), "peers.p: expected an object"),
+        (format!("{echo}, peers: {{ p: {{ webhooks: ['https://h.example/path'] }} }}"), "peers.p.webhooks[0]: give only the origin"),
+        (format!("{echo}, bindings: [{{ peer: 'x', agent: 'e' }}]"), "bindings[0].peer: there is no peer x"),
+        (agent("backend: 'openai', url: 'https://a.example', model: 'm', headers: '${TOKEN}'"), "agents.a.headers: expected an object"),
+        (agent("backend: 'echo', model: 'm'"), "agents.a.model: the echo backend has no such setting"),
+        (agent("backend: 'openai', url: 'http://a.example', model: 'm'"), "agents.a.url: plain HTTP"),
+        (agent("backend: 'openai', url: 'https://a.example', model: 'm', timeoutMs: 900000"), "use at most 890000"),
+        (agent("backend: 'hermes', apiKey: 'own'"), "agents.a.url: it is missing"),
+        (agent("backend: 'hermes'"), "set shared: true"),
+        (agent("backend: 'openclaw', url: 'https://a.example', apiKey: 'k'"), "set allowOwnerTools: true"),
+        ("agents: { a: { backend: 'openclaw', url: 'https://a.example' } }, peers: { p: { mayApprove: ['a'] } }".to_owned(), "peers.p.mayApprove: OpenClaw"),
+    ] {
+        let complaint = run("check", format!("{{ {body} }}")).unwrap_err();
+        assert!(complaint.contains(expected) && !complaint.contains(TOKEN), "{body}: {complaint}");
+    }
+}
+
+#[test]
+fn a_setting_is_the_agents_own_or_a_default_or_the_environments() {
+    let file = "{ defaults: { hermes: { model: 'shared', timeoutMs: 1.2e5 } }, agents: {
+        inherits: { backend: 'hermes' }, own: { backend: 'hermes', url: 'https://own.example', model: 'own' } } }";
+    let agents = &run("check", file).unwrap()["settings"]["agents"];
+    let summary = |agent: &Value| {
+        json!([
+            agent["backend"]["hermes"]["url"],
+            agent["backend"]["hermes"]["model"],
+            agent["key"].is_string(),
+            agent["timeoutMs"]
+        ])
+    };
+    assert_eq!(
+        summary(&agents["inherits"]),
+        json!(["https://env.example/", "shared", true, 120_000])
+    );
+    assert_eq!(summary(&agents["own"]), json!(["https://own.example/", "own", false, 120_000]));
+}
+
+#[test]
+fn a_file_as_windows_saves_it_reads_the_same() {
+    let clean = "{\n  name: 'Café', // a comment\n}\n";
+    let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+    let expected = run("check", clean).unwrap();
+    assert_eq!(expected["settings"]["name"], "Café");
+    assert_eq!(run("check", &windows).unwrap(), expected);
+    assert_eq!(
+        run("check", windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>())
+            .unwrap(),
+        expected
+    );
+}
+
+#[test]
+fn the_published_schema_is_the_generated_one() {
+    let generated = stdout(cli(&std::env::temp_dir()).arg("schema").output().unwrap()).unwrap();
+    assert!(
+        generated == include_str!("../../docs/config.schema.json"),
+        "run `a2a-gateway schema > docs/config.schema.json`"
+    );
+}
+
+#[test]
+fn openclaws_settings_are_carried_over_or_listed() {
+    let direct = |id: &str| json!({ "channel": "a2a", "peer": { "kind": "direct", "id": id } });
+    let source = json!({
+        "agents": { "entries": { "main": { "name": "Front desk" }, "Ops": {} } },
+        "channels": { "a2a": { "rateLimitPerMinute": 0, "configWrites": false, "exposeAgents": ["main"],
+            "peers": { "ann": { "token": "${TOKEN}" }, "bob": { "token": "weak", "url": "https://bob.example/a2a" } } } },
+        "bindings": [
+            { "agentId": "ops", "match": direct("ann:incident") },
+            { "agentId": "main", "match": direct("ann:incident") },
+            { "agentId": "ops", "match": { "channel": "slack" } },
+            { "agentId": "main", "match": { "channel": "a2a" } },
+        ],
+    });
+    let import = run("import-openclaw", source.to_string()).unwrap();
+    let config = &import["config"];
+    assert_eq!(
+        config["peers"],
+        json!({ "ann": { "token": "${TOKEN}" }, "bob": { "url": "https://bob.example/a2a" } })
+    );
+    assert_eq!(config["bindings"], json!([{ "peer": "ann:incident", "agent": "ops" }]));
+    for left in ["configWrites", "peers.bob.token", "bindings[1]"] {
+        assert!(import["notCarried"].to_string().contains(left), "{left}");
+    }
+    let settings = &run("check", config.to_string()).unwrap()["settings"];
+    let carried =
+        ["name", "defaultAgent", "exposeAgents", "rateLimitPerMinute"].map(|key| &settings[key]);
+    assert_eq!(json!(carried), json!(["Front desk", "main", ["main"], 0]));
+}
+
+#[tokio::test]
+async fn sharing_is_counted_across_tenants_and_a_dry_run_stores_nothing() {
+    let gateway = Gateway::bare(&[]).await;
+    let file = json!({ "agents": { "a": { "backend": "hermes", "url": "https://one.example", "apiKey": SECRET } }, "peers": { "p": {} } });
+    std::fs::write(gateway.folder.path().join("one.json5"), file.to_string()).unwrap();
+    assert!(gateway.run(&["apply", "one.json5", "--dry-run"]).await.unwrap().contains("+ agent a"));
+    assert!(gateway.stored("").await.is_empty());
+    gateway.json(&["apply", "one.json5"]).await;
+    assert!(!json!(gateway.stored("").await).to_string().contains(SECRET));
+    assert!(
+        gateway
+            .run(&["--tenant", "two", "apply", "one.json5"])
+            .await
+            .unwrap_err()
+            .contains("default/p, two/p")
+    );
+}

@@ -1,0 +1,248 @@
+//! A test host of its own for each test, configured through the real command line.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::Mutex;
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{Mock, Peer, eventually, items, merged};
+
+const HOST: &str = env!("CARGO_BIN_EXE_test-host");
+
+/// A child with its output in a file. It is killed with all of its own children.
+pub(crate) struct Process {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    pub(crate) fn spawn(command: &mut Command, log: PathBuf) -> Self {
+        let file = File::create(&log).unwrap();
+        let child = command
+            .stdout(file.try_clone().unwrap())
+            .stderr(file)
+            .process_group(0)
+            .spawn()
+            .unwrap();
+        Self { child, log }
+    }
+
+    pub(crate) fn log(&self) -> String {
+        std::fs::read_to_string(&self.log).unwrap()
+    }
+
+    pub(crate) async fn line_with(&self, wanted: &str) -> String {
+        let find = async || {
+            self.log()
+                .split_inclusive('\n')
+                .find(|it| it.contains(wanted) && it.ends_with('\n'))
+                .map(|it| it.trim().to_owned())
+        };
+        eventually(wanted, find).await
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+        _ = self.child.wait();
+        if std::thread::panicking() {
+            let log = self.log();
+            eprintln!("{}", &log[log.ceil_char_boundary(log.len().saturating_sub(3000))..]);
+        }
+    }
+}
+
+/// The command line in `folder`, with no AWS to reach.
+pub(crate) fn cli(folder: &Path) -> Command {
+    let mut command = Command::new(Path::new(HOST).with_file_name("a2a-gateway"));
+    command.current_dir(folder).stdin(Stdio::null()).env_clear().envs([
+        ("AWS_ENDPOINT_URL", "http://127.0.0.1:9"),
+        ("AWS_REGION", "us-east-1"),
+        ("AWS_ACCESS_KEY_ID", "test"),
+        ("AWS_SECRET_ACCESS_KEY", "test"),
+        ("AWS_EC2_METADATA_DISABLED", "true"),
+        ("USER", "op"),
+    ]);
+    command
+}
+
+/// What a command printed, or if it failed, its complaint.
+pub(crate) fn stdout(Output { status, stdout, stderr }: Output) -> Result<String, String> {
+    if status.success() {
+        Ok(String::from_utf8(stdout).unwrap())
+    } else {
+        Err(String::from_utf8(stderr).unwrap())
+    }
+}
+
+pub(crate) struct Gateway {
+    pub(crate) process: Process,
+    pub(crate) folder: TempDir,
+    pub(crate) mock: Mock,
+    pub(crate) url: String,
+    pub(crate) aws: String,
+    pub(crate) http: reqwest::Client,
+    tokens: Mutex<BTreeMap<(String, String), String>>,
+}
+
+impl Gateway {
+    /// A host with nothing applied.
+    pub(crate) async fn bare(options: &[&str]) -> Self {
+        let (folder, mock) = (TempDir::new().unwrap(), Mock::start().await);
+        let relay = format!("agent={} {}/lambda", env!("CARGO_BIN_EXE_relay-function"), mock.url);
+        let process = Process::spawn(
+            Command::new(HOST).args(["--function", &relay]).args(options),
+            folder.path().join("log"),
+        );
+        let banner: Value = serde_json::from_str(&process.line_with("\"stack\"").await).unwrap();
+        let [url, aws] = ["url", "aws"].map(|key| banner[key].as_str().unwrap().to_owned());
+        let http = reqwest::Client::builder().no_proxy().build().unwrap();
+        Self { process, folder, mock, url, aws, http, tokens: Mutex::default() }
+    }
+
+    /// [`Self::usual`] with `settings` over it.
+    pub(crate) async fn with(settings: Value) -> Self {
+        let gateway = Self::bare(&[]).await;
+        gateway.apply("default", settings).await;
+        gateway
+    }
+
+    /// Peers `ann` and `bob`, who reach an agent for each backend, named after it.
+    pub(crate) fn usual(&self) -> Value {
+        let server = |backend: &str, more| {
+            merged(
+                json!({ "backend": backend, "url": format!("{}/{backend}", self.mock.url) }),
+                more,
+            )
+        };
+        let agents = json!({
+            "echo": { "backend": "echo" },
+            "openai": server("openai", json!({ "model": "m", "apiKey": super::SECRET, "images": true })),
+            "hermes": server("hermes", json!({ "shared": true })),
+            "openclaw": server("openclaw", json!({ "shared": true })),
+            "langgraph": server("langgraph", json!({})),
+            "crewai": server("crewai", json!({})),
+            "crewai-clients": server("crewai", json!({ "url": format!("{}/crewai-clients", self.mock.url) })),
+            "lambda": { "backend": "lambda", "function": "agent" },
+            "a2a": { "backend": "a2a", "peer": "far" },
+        });
+        let peer = json!({ "agents": agents.as_object().unwrap().keys().collect::<Vec<_>>(), "webhooks": [self.mock.url] });
+        let peers = json!({
+            "ann": merged(peer.clone(), json!({ "mayApprove": ["hermes"] })), "bob": peer,
+            "far": { "inbound": false, "url": format!("{}/a2a", self.mock.url), "outboundToken": super::SECRET },
+        });
+        json!({ "agents": agents, "peers": peers, "defaultAgent": "openai", "rateLimitPerMinute": 0 })
+    }
+
+    /// Applies, and drops the idle instances so that the change shows at once.
+    pub(crate) async fn apply(&self, tenant: &str, settings: Value) -> Value {
+        std::fs::write(
+            self.folder.path().join("gateway.json5"),
+            merged(self.usual(), settings).to_string(),
+        )
+        .unwrap();
+        let applied = self.json(&["--tenant", tenant, "apply", "gateway.json5"]).await;
+        for (peer, token) in applied["tokens"].as_object().unwrap() {
+            self.tokens
+                .lock()
+                .unwrap()
+                .insert((tenant.to_owned(), peer.clone()), token.as_str().unwrap().to_owned());
+        }
+        self.order("recycle", json!({})).await;
+        applied
+    }
+
+    pub(crate) fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = cli(self.folder.path());
+        command.env("AWS_ENDPOINT_URL", &self.aws).args(["--stack", "test"]).args(arguments);
+        command
+    }
+
+    pub(crate) async fn run(&self, arguments: &[&str]) -> Result<String, String> {
+        stdout(tokio::process::Command::from(self.command(arguments)).output().await.unwrap())
+    }
+
+    pub(crate) async fn json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_str(&self.run(&[arguments, &["--json"]].concat()).await.unwrap()).unwrap()
+    }
+
+    pub(crate) fn peer(&self, name: &str) -> Peer {
+        self.peer_of("default", name)
+    }
+
+    pub(crate) fn peer_of(&self, tenant: &str, name: &str) -> Peer {
+        let token = self
+            .tokens
+            .lock()
+            .unwrap()
+            .get(&(tenant.to_owned(), name.to_owned()))
+            .cloned()
+            .unwrap_or_default();
+        let base =
+            if tenant == "default" { self.url.clone() } else { format!("{}t/{tenant}/", self.url) };
+        Peer { http: self.http.clone(), base, token, headers: Vec::new() }
+    }
+
+    /// One of the host's records.
+    pub(crate) async fn record(&self, what: &str) -> Vec<Value> {
+        self.http
+            .get(format!("{}/_host/{what}", self.aws))
+            .send()
+            .await
+            .unwrap()
+            .json()
+            .await
+            .unwrap()
+    }
+
+    pub(crate) async fn order(&self, what: &str, body: Value) {
+        self.http
+            .post(format!("{}/_host/{what}", self.aws))
+            .json(&body)
+            .send()
+            .await
+            .unwrap()
+            .error_for_status()
+            .unwrap();
+    }
+
+    /// Calls DynamoDB or Secrets Manager, as the AWS command line would.
+    pub(crate) async fn aws_call(&self, target: &str, body: Value) -> Value {
+        let response = self
+            .http
+            .post(&self.aws)
+            .header("x-amz-target", target)
+            .json(&body)
+            .send()
+            .await
+            .unwrap();
+        response.error_for_status().unwrap().json().await.unwrap()
+    }
+
+    /// The stored items whose partition key starts with `prefix`.
+    pub(crate) async fn stored(&self, prefix: &str) -> Vec<Value> {
+        let page = self.aws_call("DynamoDB_20120810.Scan", json!({ "TableName": "test" })).await;
+        items(&page["Items"])
+            .iter()
+            .filter(|item| item["pk"]["S"].as_str().unwrap().starts_with(prefix))
+            .cloned()
+            .collect()
+    }
+
+    /// The most memory that a live instance has had, in MiB.
+    pub(crate) async fn peak_memory(&self) -> u64 {
+        let peak = |instance: &Value| {
+            let status =
+                std::fs::read_to_string(format!("/proc/{}/status", instance["pid"])).ok()?;
+            status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()
+        };
+        self.record("instances").await.iter().filter_map(peak).max().unwrap_or(0) / 1024
+    }
+}

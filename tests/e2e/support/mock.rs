@@ -1,0 +1,233 @@
+//! One server that plays every framework and a webhook. The message's text is the script:
+//!
+//! - `hold`: says "first ", waits for [`Mock::release`], says "second"
+//! - `words N`, `bytes N`: says that much; `flood` never stops; `line` is one endless line
+//! - `fail`, `cut`, `empty`: end badly, after "first " except for the last
+//! - `busy` is refused twice with 429, and `refuse` with 400
+//! - `approve` asks for approval; anything else is said back
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::extract::{Path, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use axum::{Json, Router};
+use http::{HeaderMap, StatusCode};
+use serde_json::Value;
+use tokio::sync::{Semaphore, mpsc};
+
+use super::eventually;
+
+/// In every key and error body, so that a leak of either can be found.
+pub(crate) const SECRET: &str = "backend-secret-0123456789";
+
+pub(super) enum Step {
+    Text(String),
+    /// Bytes with no framing.
+    Raw(String),
+    Ask,
+    Done,
+    Fail,
+    Stopped,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Run {
+    pub(crate) text: String,
+    pub(crate) request: Value,
+    pub(crate) headers: HeaderMap,
+    /// running, waiting, completed, failed, stopped or forgotten.
+    pub(crate) status: &'static str,
+    pub(crate) output: String,
+    pub(crate) decisions: Vec<Value>,
+}
+
+#[derive(Default)]
+pub(crate) struct Seen {
+    pub(crate) runs: Vec<Run>,
+    pub(crate) refused: usize,
+    pub(crate) hooks: Vec<(String, HeaderMap, Value)>,
+    pub(super) unheard: Vec<(usize, mpsc::Receiver<Step>)>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Mock {
+    pub(crate) url: String,
+    seen: Arc<Mutex<Seen>>,
+    gate: Arc<Semaphore>,
+}
+
+impl Mock {
+    pub(crate) async fn start() -> Self {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mock = Self {
+            url: format!("http://{}", listener.local_addr().unwrap()),
+            seen: Arc::default(),
+            gate: Semaphore::new(0).into(),
+        };
+        let router: Router = super::frameworks::router()
+            .route("/hook/{kind}", post(webhook))
+            .with_state(mock.clone());
+        tokio::spawn(
+            axum::serve(listener, router.layer(axum::extract::DefaultBodyLimit::disable()))
+                .into_future(),
+        );
+        mock
+    }
+
+    pub(crate) fn seen(&self) -> std::sync::MutexGuard<'_, Seen> {
+        self.seen.lock().unwrap()
+    }
+
+    pub(crate) fn last_run(&self) -> Run {
+        self.seen().runs.last().unwrap().clone()
+    }
+
+    /// Waits until run number `index` has this status.
+    pub(crate) async fn run_is(&self, index: usize, status: &str) {
+        eventually(status, async || {
+            self.seen().runs.get(index).filter(|run| run.status == status).map(drop)
+        })
+        .await;
+    }
+
+    /// Lets one held run go on.
+    pub(crate) fn release(&self) {
+        self.gate.add_permits(1);
+    }
+
+    pub(crate) fn forget_releases(&self) {
+        self.gate.forget_permits(usize::MAX);
+    }
+
+    /// Starts a run. With `tied`, dropping its steps stops it.
+    pub(super) fn begin(
+        &self,
+        text: &Value,
+        request: &Value,
+        headers: HeaderMap,
+        tied: bool,
+    ) -> Result<(usize, mpsc::Receiver<Step>), Box<Response>> {
+        let text = text.as_str().or(text[0]["text"].as_str()).unwrap_or_default().to_owned();
+        let mut seen = self.seen();
+        if text == "refuse" || (text == "busy" && seen.refused % 3 < 2) {
+            seen.refused += usize::from(text == "busy");
+            let status = if text == "busy" {
+                StatusCode::TOO_MANY_REQUESTS
+            } else {
+                StatusCode::BAD_REQUEST
+            };
+            return Err((status, SECRET).into_response().into());
+        }
+        seen.refused += usize::from(text == "busy");
+        let (id, (sender, steps)) = (seen.runs.len(), mpsc::channel(16));
+        seen.runs.push(Run {
+            text: text.clone(),
+            request: request.clone(),
+            headers,
+            status: "running",
+            output: String::new(),
+            decisions: Vec::new(),
+        });
+        let mock = self.clone();
+        tokio::spawn(async move {
+            let stopped = async {
+                while mock.seen().runs[id].status != "stopped" && !(tied && sender.is_closed()) {
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                }
+            };
+            let (status, last) = tokio::select! {
+                ending = mock.play(id, &text, &sender) => ending,
+                () = stopped => ("stopped", Some(Step::Stopped)),
+            };
+            mock.seen().runs[id].status = status;
+            if let Some(last) = last {
+                _ = sender.send(last).await;
+            }
+        });
+        Ok((id, steps))
+    }
+
+    async fn play(
+        &self,
+        id: usize,
+        text: &str,
+        steps: &mpsc::Sender<Step>,
+    ) -> (&'static str, Option<Step>) {
+        let say = |text: &str| {
+            self.seen().runs[id].output += text;
+            let sent = steps.send(Step::Text(text.to_owned()));
+            // With nobody listening, a flood must still let a stop in.
+            async {
+                if sent.await.is_err() {
+                    tokio::time::sleep(Duration::from_millis(1)).await
+                }
+            }
+        };
+        let (verb, count) = text
+            .split_once(' ')
+            .and_then(|(verb, count)| Some((verb, count.parse().ok()?)))
+            .unwrap_or((text, 0));
+        match verb {
+            "fail" | "cut" => {
+                say("first ").await;
+                return if verb == "fail" {
+                    ("failed", Some(Step::Fail))
+                } else {
+                    ("forgotten", None)
+                };
+            }
+            "hold" => {
+                say("first ").await;
+                self.gate.acquire().await.unwrap().forget();
+                say("second").await;
+            }
+            "approve" => {
+                self.seen().runs[id].status = "waiting";
+                _ = steps.send(Step::Ask).await;
+                let decision = loop {
+                    if let Some(decision) = self.seen().runs[id].decisions.first() {
+                        break decision.clone();
+                    }
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                };
+                say(decision["choice"].as_str().unwrap()).await;
+            }
+            "words" => {
+                for word in 0..count {
+                    say(&format!("w{word} ")).await;
+                }
+            }
+            "bytes" | "flood" => {
+                for _ in 0..if verb == "flood" { 400 } else { count / 65536 } {
+                    say(&"é".repeat(32768)).await;
+                }
+            }
+            "line" => {
+                while steps.send(Step::Raw("data: ".repeat(20_000))).await.is_ok() {}
+                std::future::pending::<()>().await;
+            }
+            "empty" => {}
+            _ => say(text).await,
+        }
+        ("completed", Some(Step::Done))
+    }
+}
+
+/// `flaky` fails every other call, `dead` all of them, and `moved` redirects.
+async fn webhook(
+    State(mock): State<Mock>,
+    Path(kind): Path<String>,
+    headers: HeaderMap,
+    Json(body): Json<Value>,
+) -> Response {
+    let mut seen = mock.seen();
+    seen.hooks.push((kind.clone(), headers, body));
+    match kind.as_str() {
+        "moved" => axum::response::Redirect::temporary("/hook/target").into_response(),
+        "flaky" if seen.hooks.len() % 2 == 1 => StatusCode::BAD_GATEWAY.into_response(),
+        "dead" => StatusCode::BAD_GATEWAY.into_response(),
+        _ => StatusCode::OK.into_response(),
+    }
+}
