@@ -47,6 +47,11 @@ impl Rotator {
         let (tenant, peer) =
             self.owner(output.name()).ok_or("this is not a peer secret of this stack")?;
         tracing::info!(%tenant, %peer, step = ?rotation.step, "rotating a token");
+        // There is no other system to try the token on. AWS also calls this step alone, with a
+        // version of its own, when a schedule is set up without rotating.
+        if rotation.step == Step::Test {
+            return Ok(());
+        }
         let current = PeerSecret::parse(output.secret_string().unwrap_or_default());
         let current_version = output.version_id().unwrap_or_default();
         if current_version == rotation.client_request_token {

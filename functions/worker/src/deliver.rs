@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use domain::limits::LEASE;
+use domain::limits::{LEASE, WEBHOOKS_PER_TASK};
 use domain::output::Chunk;
 use domain::webhook::{self, Reach};
 use domain::{Lease, Log, Seq, Shown, TaskKey, Time};
-use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use protocol::v03::V03;
 use protocol::{Dialect, Json, StreamEvent};
 use runtime::telemetry;
@@ -33,17 +33,19 @@ impl Worker {
             .await?
             .filter(|peer| peer.epoch == owner.epoch);
         let allowed = peer.map(|peer| peer.settings.webhooks).unwrap_or_default();
-        let deliveries = webhooks.into_iter().map(|stored| {
-            let reach = webhook::reach(&allowed, &stored.webhook.config.url);
-            self.deliver_to(log.clone(), stored, reach, deadline)
-        });
-        // A conflict means that another worker has the webhook, or that it was replaced or deleted.
-        let failed = join_all(deliveries)
-            .await
+        // Each delivery has its own copy of the log and of its body.
+        let at_once = if log.size() > JOINED_BYTES { 1 } else { WEBHOOKS_PER_TASK };
+        let (log, allowed) = (&log, &allowed);
+        let deliveries: Vec<_> = webhooks
             .into_iter()
-            .filter_map(Result::err)
-            .find(|it| !matches!(it, Error::Conflict));
-        failed.map_or(Ok(()), Err)
+            .map(|stored| async move {
+                let reach = webhook::reach(allowed, &stored.webhook.config.url);
+                self.deliver_to(log.clone(), stored, reach, deadline).await
+            })
+            .collect();
+        let outcomes: Vec<_> = stream::iter(deliveries).buffer_unordered(at_once).collect().await;
+        // A conflict means that another worker has the webhook, or that it was replaced or deleted.
+        outcomes.into_iter().filter(|outcome| !matches!(outcome, Err(Error::Conflict))).collect()
     }
 
     async fn deliver_to(

@@ -3,7 +3,8 @@
 //! Its stream has no end event. Success, pause and cancel all just close it, so the run and then
 //! the thread are asked what happened.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use async_stream::try_stream;
@@ -150,6 +151,7 @@ impl LangGraph {
     fn follow(self: Arc<Self>, run: String, mut frames: Option<Frames>) -> Events {
         events(try_stream! {
             let path = ["threads", &self.thread, "runs", &run];
+            let (mut is_replay, mut replayed, hasher) = (false, HashSet::new(), RandomState::new());
             let (mut last_id, mut append, mut pace) = ("-1".into(), false, Pace::default());
             loop {
                 while let Some(frame) = Frames::next_of(&mut frames).await? {
@@ -162,7 +164,9 @@ impl LangGraph {
                         yield Event::using(tool);
                     }
                     let text = said.text();
-                    if !text.is_empty() {
+                    // The server subscribes and then replays, so what came in between comes twice.
+                    // Its ids are only milliseconds, and do not tell on their own.
+                    if !text.is_empty() && (!is_replay || replayed.insert(hasher.hash_one((&last_id, &text)))) {
                         yield Event::Output(Chunk { append, ..Chunk::text(text) });
                         append = true;
                     }
@@ -177,6 +181,7 @@ impl LangGraph {
                 }
                 let rejoin = self.http.get(&[&path[..], &["stream"]].concat()).header("last-event-id", &*last_id);
                 frames = http::call(rejoin).await.ok().map(Frames::with_keep_alives);
+                is_replay = true;
             }
             for event in self.thread().await?.ending() {
                 yield event;

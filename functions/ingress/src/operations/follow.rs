@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use async_stream::stream;
 use domain::{Log, Seq, Shown, Task, Time};
+use futures_util::FutureExt;
 use protocol::{Error, ErrorKind, State, StreamEvent};
 use store::{Follower, WaitSlot};
 use tracing::Instrument;
@@ -72,12 +73,17 @@ impl Drop for Slot {
 }
 
 impl Exchange {
-    pub(super) async fn stream_slot(&self) -> Result<Slot, Error> {
-        last_event_id(&self.call)?;
-        self.admitted().await?;
-        let full =
-            || ErrorKind::Exhausted.because("The peer has too many open streams").retry_after(5);
-        Slot::open(&self.call, self.call.request.deadline).await?.ok_or_else(full)
+    /// This need not wait for the rate limit's verdict, unless that is already a refusal.
+    pub(super) fn stream_slot(&self) -> impl Future<Output = Result<Slot, Error>> + use<> {
+        let (call, verdict) = (self.call.clone(), self.admitted().now_or_never());
+        async move {
+            verdict.transpose()?;
+            last_event_id(&call)?;
+            let full = || {
+                ErrorKind::Exhausted.because("The peer has too many open streams").retry_after(5)
+            };
+            Slot::open(&call, call.request.deadline).await?.ok_or_else(full)
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! SendMessage and SendStreamingMessage: a new task, or the answer that one waits for.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use domain::approval::{Decider, Verdict};
@@ -7,6 +8,7 @@ use domain::config::Agent;
 use domain::limits::{HOPS, HOPS_HEADER, ID_BYTES, LOG_BYTES, MESSAGE_PARTS, QUEUED_PER_CONTEXT};
 use domain::prompt::{Prompt, SLASH_REFUSAL};
 use domain::{AgentId, ContextId, Draft, Event, Log, NewTask, Origin, Refusal, Shown, TaskId};
+use futures_util::future::{OptionFuture, maybe_done};
 use protocol::{Dialect, Error, ErrorKind, Json, Message, PushConfig, Role, SendMessage, State};
 use store::{Arrival, Created};
 
@@ -46,12 +48,23 @@ impl Exchange {
             .map(|config| self.checked_webhook(config))
             .transpose()?;
         // A stream that would be refused must be refused before its task is stored.
-        let slot = if reply == Reply::Streamed { Some(self.stream_slot().await?) } else { None };
-
-        let log = match message.task_id.clone() {
-            Some(task) => self.continue_task(&task, context, message, webhook).await,
-            None => self.start_task(context, message, webhook, reply).await,
+        let slot = OptionFuture::from((reply == Reply::Streamed).then(|| self.stream_slot()));
+        let mut slot = pin!(maybe_done(slot));
+        let has_slot = async {
+            slot.as_mut().await;
+            let refusal =
+                slot.as_mut().output_mut().and_then(|slot| slot.as_ref()?.as_ref().err().cloned());
+            refusal.map_or(Ok(()), Err)
         };
+        let log = match message.task_id.clone() {
+            Some(task) => match has_slot.await {
+                Ok(()) => self.continue_task(&task, context, message, webhook).await,
+                Err(error) => Err(error),
+            },
+            None => self.start_task(context, message, webhook, reply, has_slot).await,
+        };
+        slot.as_mut().await;
+        let slot = slot.take_output().flatten().and_then(Result::ok);
         let shown = Shown { history: configuration.history_length, artifacts: true };
         match (log, slot) {
             (Err(error), Some(slot)) => {
@@ -75,6 +88,7 @@ impl Exchange {
         message: Message,
         webhook: Option<PushConfig>,
         reply: Reply,
+        has_slot: impl Future<Output = Result<(), Error>>,
     ) -> Result<Log, Error> {
         let (call, store) = (&self.call, self.store());
         let opens_context = context.is_none();
@@ -125,7 +139,8 @@ impl Exchange {
                 rejection,
             },
         };
-        match store.create(&arrival, self.admitted()).await? {
+        let permit = async { tokio::try_join!(biased; self.admitted(), has_slot).map(drop) };
+        match store.create(&arrival, permit).await? {
             Created::New(log, jobs) => {
                 store.wake_all(jobs).await;
                 tracing::info!(task = %id, agent = %agent_id, "accepted a task");

@@ -211,7 +211,12 @@ fn backend(
             Backend::CrewAi { url: url()?, input: settings.input.unwrap_or("message".to_owned()) }
         }
         Kind::Lambda => {
-            Backend::Lambda { function: settings.function.context("function: it is missing")? }
+            let function = settings.function.context("function: it is missing")?;
+            ensure!(
+                may_invoke(surroundings.deployment, &function),
+                "function: the worker may not invoke {function}; add its ARN to the stack's AgentFunctionArns"
+            );
+            Backend::Lambda { function }
         }
     })
 }
@@ -231,4 +236,15 @@ fn timeout(agent: &Agent, given: Option<u64>, deployment: &Deployment) -> Result
         agent.backend.name()
     );
     Ok(given.unwrap_or(agent.timeout_ms.min(longest)))
+}
+
+/// Only a clear miss is refused: IAM has the last word on patterns and aliases.
+fn may_invoke(deployment: &Deployment, function: &str) -> bool {
+    fn name(function: &str) -> Option<&str> {
+        function.rsplit("function:").next()?.split(':').next()
+    }
+    let Some(allowed) = deployment.environment.get("A2A_GATEWAY_AGENT_FUNCTIONS") else {
+        return true;
+    };
+    allowed.contains('*') || allowed.split(',').any(|arn| name(arn.trim()) == name(function))
 }

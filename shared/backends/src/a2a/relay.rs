@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use domain::approval::requested_id;
 use domain::output::Chunk;
-use protocol::{Artifact, Json, Part, State, Status, StreamEvent};
+use protocol::{Artifact, Json, Part, State, Status, StreamEvent, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::{Event, Pause, PauseKind, reason};
@@ -15,6 +15,7 @@ pub(super) struct Waiting {
     /// Set when the downstream agent is a gateway that asks for a decision.
     pub(super) approval: Option<String>,
     digest: String,
+    since: Option<Time>,
 }
 
 impl Waiting {
@@ -22,6 +23,7 @@ impl Waiting {
         matches!(status.state, State::InputRequired | State::AuthRequired).then(|| {
             let message = status.message.as_ref().map(|it| (&it.message_id, &it.parts));
             Self {
+                since: status.timestamp,
                 approval: status.message.iter().flat_map(|it| &it.parts).find_map(requested_id),
                 digest: domain::digest(Json::of(&(message, status.timestamp)).as_str())[..16]
                     .to_owned(),
@@ -79,7 +81,10 @@ impl Relay {
 
     fn status(&mut self, status: Status) -> Vec<Event> {
         let waiting = Waiting::of(&status);
-        if waiting.is_some() && (waiting == self.open || waiting == self.answered) {
+        // On an answer, the Python server takes the question off the status and leaves the rest.
+        let is_leftover = status.message.is_none()
+            && self.answered.as_ref().is_some_and(|it| it.since == status.timestamp);
+        if waiting.is_some() && (waiting == self.open || waiting == self.answered || is_leftover) {
             return Vec::new();
         }
         let lapsed = std::mem::replace(&mut self.open, waiting.clone()).map(|_| Event::Lapsed);
