@@ -360,7 +360,7 @@ Resources:
       FunctionName: !Sub ${AWS::StackName}-worker
       Description: Runs tasks on their backends and calls webhooks
       CodeUri: .
-      MemorySize: 256
+      MemorySize: 128
       Timeout: 900
       Role: !GetAtt WorkerRole.Arn
       LoggingConfig: {LogGroup: !Ref WorkerLogs}

@@ -96,3 +96,13 @@ async fn no_answer_by_the_deadline_is_a_denial() {
         (&json!("denied"), &json!("the deadline"))
     );
 }
+
+#[tokio::test]
+async fn two_requests_without_ids_are_never_put_to_anyone() {
+    let gateway = Gateway::with(json!({})).await;
+    let ann = gateway.peer("ann").to("hermes");
+    let task = ann.submit("tangle", json!({})).await;
+    gateway.mock.run_is(0, "stopped").await;
+    assert!(reason(&ann.get(&task).await).contains("two approvals at once"));
+    assert!(gateway.mock.last_run().decisions.is_empty());
+}

@@ -124,3 +124,16 @@ async fn history_is_bounded_and_starts_with_the_user() {
         items(&gateway.mock.last_run().request["messages"]).iter().map(opening).collect();
     assert_eq!(sent, ["user 1", "assistant 1", "user 2", "assistant 2", "user 3"]);
 }
+
+#[tokio::test]
+async fn a_malformed_part_beside_text_is_named_and_not_fatal() {
+    let gateway = Gateway::with(json!({})).await;
+    let parts = json!({ "parts": [{ "kind": "text" }, { "text": "hi" }, 7] });
+    let task = gateway.peer("ann").to("a2a").send("", parts).await;
+    let names = ["parts[0] (application/x-unreadable)", "parts[2] (application/x-unreadable)"];
+    assert_eq!(task["metadata"]["undeliveredParts"], json!(names));
+    assert_eq!(
+        answer(&task),
+        format!("hi\n[files that could not be delivered: {}]", names.join(", "))
+    );
+}

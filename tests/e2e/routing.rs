@@ -141,3 +141,14 @@ async fn nothing_crosses_contexts_peers_or_tenants() {
     assert_eq!((namesake.knock().await, ann.knock().await), (401, 200));
     assert_eq!(items(&gateway.json(&["tenant", "list"]).await).len(), 1);
 }
+
+#[tokio::test]
+async fn a_peer_that_loses_an_agent_cannot_continue_its_tasks() {
+    let gateway = Gateway::with(json!({})).await;
+    let task = gateway.peer("bob").to("lambda").send("ask", json!({})).await;
+    let mut peers = gateway.usual()["peers"].take();
+    peers["bob"] = json!({});
+    gateway.apply("default", json!({ "peers": peers })).await;
+    let answer = call("SendMessage", message("blue", json!({ "taskId": task["id"] })));
+    assert_eq!(gateway.peer("bob").exchange(answer).await.0, 404);
+}

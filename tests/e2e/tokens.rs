@@ -176,3 +176,17 @@ async fn wrong_tokens_cannot_run_up_secrets_manager_calls() {
     println!("{count} wrong tokens in {seconds} s caused {calls} calls");
     assert!(calls <= 6 * (seconds / 5 + 1), "{calls} calls in {seconds} s");
 }
+
+#[tokio::test]
+async fn a_token_can_move_to_another_peer_and_a_disabled_tenant_loses_its_streams() {
+    let gateway = Gateway::with(json!({})).await;
+    gateway.apply("default", with_ann(&gateway, Some(json!({ "token": CHOSEN })))).await;
+    gateway.apply("default", with_ann(&gateway, None)).await;
+    put_secret(&gateway, "bob", CHOSEN).await;
+    let bob = gateway.peer("bob").with_token(CHOSEN);
+    let mut stream = bob.stream("SendStreamingMessage", message("hold", json!({}))).await;
+    stream.task().await;
+    gateway.apply("default", json!({ "enabled": false })).await;
+    let (_, last) = stream.rest().await.pop().unwrap();
+    assert!(last["error"]["message"].as_str().unwrap().contains("no longer accepted"), "{last}");
+}

@@ -129,10 +129,10 @@ impl Secrets for Process {
         Ok(name.split_once("/peers/").map(|(tenant, peer)| token(tenant, peer).reveal().to_owned()))
     }
 
-    async fn get_many(&self, names: &[String]) -> Result<BTreeMap<String, String>, Error> {
+    async fn get_many(&self, names: &[String]) -> Result<BTreeMap<String, Option<String>>, Error> {
         let mut values = BTreeMap::new();
         for name in names {
-            values.extend(self.get(name).await?.map(|value| (name.clone(), value)));
+            values.insert(name.clone(), self.get(name).await?);
         }
         Ok(values)
     }

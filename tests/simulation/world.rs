@@ -70,6 +70,7 @@ impl World {
                 let all = || AGENTS.iter().map(|id| id.parse().unwrap());
                 let settings = PeerSettings {
                     inbound: true,
+                    agent: AGENTS[1].parse().ok(),
                     agents: all().collect(),
                     may_approve: all().filter(|_| name.as_str() == PEERS[0]).collect(),
                     webhooks: [WEBHOOK_ORIGIN.to_owned()].into(),
@@ -104,7 +105,7 @@ impl World {
             AGENTS.iter().zip(backends).map(|(id, backend)| (id.parse().unwrap(), agent(backend)));
         TenantConfig {
             agents: agents.collect(),
-            default_agent: AGENTS[1].parse().ok(),
+
             rate_limit_per_minute: 100_000,
             reply_timeout_ms: 8000,
             max_task_hours: 1,

@@ -80,7 +80,8 @@ impl Tokens {
     /// Checks again, for a call that stays open.
     pub(crate) async fn confirm(&self, store: &Store, caller: &Authenticated) -> Result<(), Error> {
         let peer = self.check(store, &caller.owner.tenant, &caller.name, &caller.token).await?;
-        peer.filter(|peer| peer.epoch == caller.epoch).map(drop).ok_or_else(refusal)
+        let is_enabled = store.tenant(&caller.owner.tenant, 0).await?.is_some_and(|it| it.enabled);
+        peer.filter(|peer| is_enabled && peer.epoch == caller.epoch).map(drop).ok_or_else(refusal)
     }
 
     fn cache(&self) -> MutexGuard<'_, Cache> {
@@ -103,16 +104,17 @@ impl Tokens {
             return Ok(Some(peer));
         }
         if let Some(owner) = store.token_owner(tenant, token).await? {
-            let found = self.check(store, tenant, &owner.peer, token).await?;
-            let never_seen = self.remembered(tenant, token).is_none();
-            if found.is_some() || !never_seen || store.now() > owner.recorded + NEW_FOR {
-                return Ok(found);
-            }
+            let mut found = self.check(store, tenant, &owner.peer, token).await?;
             // The token is newer than our copy of the secret. Refusing it would make a rotation
             // fail calls, so wait for the next read.
-            let tried = self.slot(tenant, &owner.peer).lock().await.tried;
-            tokio::time::sleep(tried + READ_GAP + Duration::from_millis(1) - store.now()).await;
-            return self.check(store, tenant, &owner.peer, token).await;
+            if self.remembered(tenant, token).is_none() && store.now() <= owner.recorded + NEW_FOR {
+                let tried = self.slot(tenant, &owner.peer).lock().await.tried;
+                tokio::time::sleep(tried + READ_GAP + Duration::from_millis(1) - store.now()).await;
+                found = self.check(store, tenant, &owner.peer, token).await?;
+            }
+            if found.is_some() {
+                return Ok(found);
+            }
         }
         self.rescan(store, tenant).await?;
         match self.remembered(tenant, token) {
@@ -197,9 +199,8 @@ impl Tokens {
         let peers = store.peers_to_rescan(tenant, secrets::BATCH).await?;
         let (mut locked, mut stale) = (Vec::new(), Vec::new());
         for peer in peers.into_iter().filter(|peer| peer.settings.inbound) {
-            let mut known = self.slot(tenant, &peer.name).lock_owned().await;
+            let known = self.slot(tenant, &peer.name).lock_owned().await;
             if now >= known.tried + READ_GAP {
-                known.tried = now;
                 stale.push(peer_secret(tenant, &peer.name));
             }
             locked.push((peer, known));
@@ -207,14 +208,9 @@ impl Tokens {
         let values = store.secrets.get_many(&stale).await?;
         for (peer, mut known) in locked {
             let (name, id) = (peer.name.clone(), peer_secret(tenant, &peer.name));
-            if stale.contains(&id) {
-                self.learn(
-                    &mut known,
-                    tenant,
-                    Some(peer),
-                    values.get(&id).map(String::as_str),
-                    now,
-                );
+            // A secret that could not be read stays as it was, so wrong tokens lock nobody out.
+            if let Some(value) = values.get(&id) {
+                self.learn(&mut known, tenant, Some(peer), value.as_deref(), now);
             }
             // Other instances then find the token without a rescan.
             let nameless = known

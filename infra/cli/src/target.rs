@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use aws_config::retry::RetryConfig;
 use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_sdk_lambda::config::{Credentials, SharedCredentialsProvider};
 use aws_sdk_lambda::error::ProvideErrorMetadata;
@@ -73,10 +75,14 @@ impl Target {
                 folder.display()
             )
         };
+        // An apply of many peers runs into Secrets Manager's quota of 50 writes a second.
+        let retries =
+            RetryConfig::adaptive().with_max_attempts(8).with_max_backoff(Duration::from_secs(2));
         let (stack, aws) = match &place.stack {
-            Some(stack) => {
-                (stack.as_str(), aws_config::load_defaults(BehaviorVersion::latest()).await)
-            }
+            Some(stack) => (
+                stack.as_str(),
+                aws_config::defaults(BehaviorVersion::latest()).retry_config(retries).load().await,
+            ),
             None => {
                 let access =
                     std::fs::read(DevAccess::file(&folder)).map_err(|_| anyhow!(no_dev()))?;

@@ -23,6 +23,18 @@ use crate::{
     Backend, Caller, Event, Events, Pause, PauseKind, Resumption, Turn, events, http, reason,
 };
 
+/// Lambda's ways of saying that it cannot run the function just now.
+const NOT_STARTED: [&str; 8] = [
+    "TooManyRequestsException",
+    "ResourceConflictException",
+    "ResourceNotReadyException",
+    "EC2ThrottledException",
+    "ENILimitReachedException",
+    "ENINotReadyException",
+    "SubnetIPAddressLimitReachedException",
+    "SnapStartNotReadyException",
+];
+
 pub(crate) struct Clients {
     aws: Option<SdkConfig>,
     client: OnceCell<Client>,
@@ -78,15 +90,10 @@ fn failure(error: &SdkError<InvokeError>) -> Event {
     tracing::warn!(code = error.code(), "could not invoke the agent's function");
     let mut causes =
         std::iter::successors(Some(error as &dyn std::error::Error), |it| (*it).source());
-    let refused = causes.any(|cause| {
-        cause
-            .downcast_ref::<std::io::Error>()
-            .is_some_and(|io| io.kind() == std::io::ErrorKind::ConnectionRefused)
-    });
+    // The SDK does not export the type of hyper's error for a connection that was never made.
+    let refused = causes.any(|cause| cause.to_string() == "client error (Connect)");
     match error.code() {
-        Some(
-            "TooManyRequestsException" | "ResourceConflictException" | "ResourceNotReadyException",
-        ) => Event::Busy(None),
+        Some(code) if NOT_STARTED.contains(&code) => Event::Busy(None),
         None if refused => Event::Busy(None),
         None => Event::lost(reason::CUT),
         Some(_) => Event::failed("The agent's function could not be invoked."),

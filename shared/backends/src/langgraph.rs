@@ -37,6 +37,7 @@ struct Run {
 
 #[derive(Deserialize)]
 struct Thread {
+    status: Option<String>,
     values: Option<Values>,
     interrupts: Option<BTreeMap<String, Vec<Interrupt>>>,
 }
@@ -108,6 +109,12 @@ impl Thread {
     fn ending(mut self) -> Vec<Event> {
         if let Some(interrupt) = self.interrupts().next() {
             return vec![interrupt.into_pause()];
+        }
+        // `interrupt_before` and `interrupt_after` stop a graph without saying what for.
+        if self.status.as_deref() == Some("interrupted") {
+            return vec![Event::failed(
+                "The graph stopped at a breakpoint; the gateway resumes only interrupt().",
+            )];
         }
         let last = self.values.and_then(|values| values.messages?.pop()).filter(Said::is_agents);
         let answer = last.map(|said| said.text()).filter(|text| !text.is_empty());

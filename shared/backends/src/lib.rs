@@ -225,7 +225,7 @@ mod reason {
 impl Turn {
     /// The parts for a backend that takes them as they are.
     fn parts(&self) -> Vec<Part> {
-        if !self.prompt.truncated {
+        if self.prompt.is_whole() {
             return self.message.parts.clone();
         }
         [Part::text(&self.prompt.text)].into_iter().chain(self.prompt.files.clone()).collect()

@@ -144,7 +144,8 @@ pub struct PeerSettings {
     pub inbound: bool,
     /// The digest of the last token that a config file gave, so that only a change replaces it.
     pub applied_token: Option<String>,
-    pub bound_agent: Option<AgentId>,
+    /// By its own binding, or else the tenant's default.
+    pub agent: Option<AgentId>,
     pub bound_contexts: BTreeMap<ContextId, AgentId>,
     pub agents: BTreeSet<AgentId>,
     pub may_approve: BTreeSet<AgentId>,

@@ -75,6 +75,22 @@ fn extend(parts: &mut Vec<Part>, more: &[Part]) {
     parts.extend_from_slice(&more[joined..]);
 }
 
+/// What `new` adds to `old`, if it starts with that, however the text of either is split.
+fn growth(old: &[Part], new: &[Part]) -> Option<Vec<Part>> {
+    let [old, new] = [old, new].map(|parts| {
+        let mut joined = Vec::new();
+        parts.chunks(1).for_each(|part| extend(&mut joined, part));
+        joined
+    });
+    let (end, before) = old.split_last()?;
+    let (joint, added) = new.strip_prefix(before)?.split_first()?;
+    if joint == end {
+        return Some(added.to_vec());
+    }
+    let more = joint.as_bare_text()?.strip_prefix(end.as_bare_text()?)?;
+    Some([&[Part::text(more)], added].concat())
+}
+
 fn size(artifact: &Artifact) -> usize {
     let labels = artifact.name.iter().chain(&artifact.description).map(String::len);
     let metadata = artifact.metadata.iter().map(|(key, value)| key.len() + value.as_str().len());
@@ -118,18 +134,19 @@ impl Buffer {
         if is_empty && (known.is_none() || chunk.append && !chunk.last) {
             return Ok(());
         }
-        if !chunk.append && !chunk.last && known == Some(&chunk.artifact) {
-            return Ok(());
+        // A snapshot or a final text that repeats what is known need not be stored or sent twice.
+        if let Some(known) = known.filter(|_| !chunk.append)
+            && let Some(added) = growth(&known.parts, &chunk.artifact.parts)
+        {
+            let can_mark_end =
+                chunk.last && known.parts.last().and_then(Part::as_bare_text).is_some();
+            if added.is_empty() && !can_mark_end {
+                return Ok(());
+            }
+            (chunk.artifact.parts, chunk.append) = (added, true);
         }
         if chunk.artifact.parts.is_empty() {
             chunk.artifact.parts.push(Part::text(""));
-        }
-        // A final text that repeats what was streamed need not be stored or sent twice.
-        let texts = known.and_then(only_text).zip(only_text(&chunk.artifact));
-        if let Some(rest) =
-            texts.filter(|_| !chunk.append).and_then(|(old, new)| new.strip_prefix(old))
-        {
-            (chunk.artifact.parts, chunk.append) = (vec![Part::text(rest)], true);
         }
         chunk.append &= known.is_some();
 
@@ -249,6 +266,17 @@ mod tests {
         buffer.push(Chunk::text("a".repeat(OUTPUT_BYTES - 3))).unwrap();
         assert_eq!(buffer.push(Chunk::text("éé")), Err(Full));
         assert_eq!(read_back(&buffer.take())[0].size(), OUTPUT_BYTES - 1);
+    }
+
+    #[test]
+    fn a_growing_snapshot_is_stored_once() {
+        let mut buffer = Buffer::over(Vec::new(), 0);
+        let mut parts = vec![Part::text("a".repeat(1 << 20))];
+        for n in 0..50 {
+            parts.extend([Part::data(&n), Part::text("x")]);
+            buffer.push(Chunk { last: false, ..Chunk::answer(parts.clone()) }).unwrap();
+        }
+        assert_eq!(read_back(&buffer.take()), parts);
     }
 
     #[test]

@@ -1,12 +1,13 @@
 //! Turns a peer's message into what an agent is given.
 
-use protocol::{Error, ErrorKind, Json, Message, Metadata, Part};
+use protocol::{Content, Error, ErrorKind, Json, Message, Metadata, Part};
 
 use crate::abilities::{Files, media_type};
 use crate::limits::PROMPT_BYTES;
 
 pub const SLASH_REFUSAL: &str = "A2A peers cannot execute slash commands. \
     Send a task in plain text; only users can issue commands.";
+const UNREADABLE: &str = "application/x-unreadable";
 const NAMED_FILES: usize = 20;
 const NAME_BYTES: usize = 200;
 
@@ -16,7 +17,7 @@ pub struct Prompt {
     pub text: String,
     /// The file parts that the backend takes.
     pub files: Vec<Part>,
-    pub truncated: bool,
+    truncated: bool,
     undelivered: Vec<String>,
     has_words: bool,
 }
@@ -29,8 +30,10 @@ impl Prompt {
         let mut text = lines.join("\n");
         let has_words = !text.trim_start_matches(is_blank).is_empty();
 
-        let (files, refused): (Vec<_>, Vec<_>) =
-            parts.iter().filter(|part| part.is_file()).partition(|file| takes.takes(file));
+        let (files, refused): (Vec<_>, Vec<_>) = parts
+            .iter()
+            .filter(|part| part.is_file())
+            .partition(|file| takes.takes(file) && media_type(file) != UNREADABLE);
         let mut undelivered: Vec<_> =
             refused.iter().copied().take(NAMED_FILES).map(label).collect();
         if refused.len() > NAMED_FILES {
@@ -74,6 +77,11 @@ impl Prompt {
         self.text.trim_start_matches(is_blank).starts_with('/')
     }
 
+    /// Whether the agent gets all of the message.
+    pub fn is_whole(&self) -> bool {
+        !self.truncated && self.undelivered.is_empty()
+    }
+
     /// What the task's metadata tells the peer about losses.
     pub fn notes(&self) -> Metadata {
         let mut notes = Metadata::new();
@@ -85,6 +93,13 @@ impl Prompt {
         }
         notes
     }
+}
+
+/// An empty file that takes the place of a part that could not be read. No backend takes it, so it
+/// is named to the agent and the peer like any other part that is not delivered.
+pub fn stand_in(place: usize) -> Part {
+    let (filename, media_type) = (Some(format!("parts[{place}]")), Some(UNREADABLE.to_owned()));
+    Part { filename, media_type, ..Content::Raw(String::new()).into() }
 }
 
 /// JavaScript's `trim` also drops a byte order mark, so a backend may see past one.

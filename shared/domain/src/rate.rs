@@ -31,10 +31,14 @@ impl Window {
         self.ceiling(limit, now).saturating_sub(self.total)
     }
 
-    /// Seconds whose marks a higher one has made useless.
+    /// Seconds whose marks a higher one has made useless; no more than fit in one update.
     pub fn spent_marks(&self, now: Time) -> Vec<u64> {
         let floor = self.ceiling(0, now);
-        self.lapsed(now).filter(|(_, total)| **total < floor).map(|(second, _)| *second).collect()
+        self.lapsed(now)
+            .filter(|(_, total)| **total < floor)
+            .map(|(second, _)| *second)
+            .take(100)
+            .collect()
     }
 
     /// Seconds until there is room for one call.
@@ -57,5 +61,7 @@ mod tests {
         assert_eq!(window.room(30, Time(161_000)), 10);
         assert_eq!(window.room(30, Time(191_000)), 30);
         assert_eq!(window.spent_marks(Time(161_000)), [10, 20]);
+        let neglected = Window { total: 999, marks: (0..999).map(|n| (n, n)).collect() };
+        assert_eq!(neglected.spent_marks(Time(9_000_000)).len(), 100);
     }
 }

@@ -46,30 +46,30 @@ impl fmt::Display for Scope {
 }
 
 impl TenantConfig {
-    /// The agent that runs a message which `peer` sent in `context`, to the `named` agent if any.
+    /// Every agent that `peer` can reach in some context.
+    pub fn reachable<'a>(&self, peer: &'a Peer) -> BTreeSet<&'a AgentId> {
+        let settings = &peer.settings;
+        let granted =
+            settings.bound_contexts.values().chain(&settings.agents).chain(&settings.agent);
+        granted.filter(|id| self.agents.contains_key(id)).collect()
+    }
+}
+
+impl Peer {
+    /// The agent that runs a message sent in `context`, to the `named` agent if any. It depends on
+    /// this one record, so no mix of an old and a new configuration can widen it.
     pub fn route<'a>(
         &'a self,
-        peer: &'a Peer,
         context: &ContextId,
         named: Option<&'a AgentId>,
     ) -> Option<&'a AgentId> {
-        let routed = peer.settings.bound_contexts.get(context).or(self.usual_agent(peer));
+        let routed = self.settings.bound_contexts.get(context).or(self.settings.agent.as_ref());
         match named {
             None => routed,
-            Some(named) if routed == Some(named) || peer.settings.agents.contains(named) => {
+            Some(named) if routed == Some(named) || self.settings.agents.contains(named) => {
                 Some(named)
             }
             Some(_) => None,
         }
-    }
-
-    /// Every agent that `peer` can reach in some context.
-    pub fn reachable<'a>(&'a self, peer: &'a Peer) -> BTreeSet<&'a AgentId> {
-        let granted = peer.settings.bound_contexts.values().chain(&peer.settings.agents);
-        granted.chain(self.usual_agent(peer)).filter(|id| self.agents.contains_key(id)).collect()
-    }
-
-    fn usual_agent<'a>(&'a self, peer: &'a Peer) -> Option<&'a AgentId> {
-        peer.settings.bound_agent.as_ref().or(self.default_agent.as_ref())
     }
 }

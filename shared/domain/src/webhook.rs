@@ -148,7 +148,9 @@ impl Webhook {
     /// Lets go until the task has more to tell.
     pub fn rest(&mut self, log: &Log, now: Time) {
         let finished = log.task.state.is_terminal() && log.updates(self.delivered).next().is_none();
-        (self.lease, self.wake_at) = (None, (!finished).then_some(now + RECHECK));
+        // Only a lost wake-up waits for this, so a task that has long been quiet is looked at less.
+        let quiet = now - log.entries.last().map_or(now, |entry| entry.at);
+        (self.lease, self.wake_at) = (None, (!finished).then_some(now + RECHECK.max(quiet / 10)));
     }
 
     /// Lets go after a failed call, and returns the delay before the next unless it is given up.

@@ -31,7 +31,7 @@ impl Json {
         self.as_str().starts_with('{')
     }
 
-    pub fn parse<T: DeserializeOwned>(&self) -> Option<T> {
+    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Option<T> {
         serde_json::from_str(self.as_str()).ok()
     }
 }

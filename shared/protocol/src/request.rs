@@ -1,6 +1,10 @@
 use serde::{Deserialize, Serialize};
 
-use crate::{Dialect, Message, PushConfig, State, Task, Time, lenient};
+use serde_json::value::RawValue;
+
+use crate::{
+    Dialect, Error, Json, Message, Metadata, Part, PushConfig, State, Task, Time, decode, lenient,
+};
 
 /// The eleven operations of A2A.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +72,32 @@ pub struct SendMessage {
     pub message: Message,
     #[serde(default, deserialize_with = "lenient::or_default")]
     pub configuration: SendConfiguration,
+    /// The places of the parts that were left out of `message`.
+    #[serde(skip)]
+    pub unreadable_parts: Vec<usize>,
+}
+
+impl SendMessage {
+    /// Like OpenClaw's channel, this takes a message with malformed parts beside readable text.
+    pub fn decode(params: &str) -> Result<Self, Error> {
+        decode(params).or_else(|error| Self::without_unreadable_parts(params).ok_or(error))
+    }
+
+    fn without_unreadable_parts(params: &str) -> Option<Self> {
+        let mut params: Metadata = serde_json::from_str(params).ok()?;
+        let mut message: Metadata = params.get("message")?.parse()?;
+        let (mut parts, mut unreadable_parts) = (Vec::new(), Vec::new());
+        for (place, part) in message.get("parts")?.parse::<Vec<&RawValue>>()?.iter().enumerate() {
+            match serde_json::from_str::<Part>(part.get()) {
+                Ok(part) => parts.push(part),
+                Err(_) => unreadable_parts.push(place),
+            }
+        }
+        parts.iter().filter_map(Part::as_text).find(|text| !text.trim().is_empty())?;
+        message.insert("parts".to_owned(), Json::of(&parts));
+        params.insert("message".to_owned(), Json::of(&message));
+        Some(Self { unreadable_parts, ..Json::of(&params).parse()? })
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]

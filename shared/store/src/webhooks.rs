@@ -6,7 +6,7 @@ use protocol::{Dialect, PushConfig};
 
 use crate::commit::Rider;
 use crate::table::{Due, Expect, Item, Range, Write};
-use crate::{Error, Store, UpdateError, keys};
+use crate::{Error, Job, Store, UpdateError, keys};
 
 pub struct StoredWebhook {
     pub webhook: Webhook,
@@ -46,7 +46,11 @@ impl Store {
             }
             change(draft)
         })
-        .await
+        .await?;
+        if replaced.is_some() {
+            self.wake(Job::Deliver(log.task.key())).await;
+        }
+        Ok(())
     }
 
     pub async fn delete_webhook(&self, log: &mut Log, id: &str) -> Result<(), UpdateError> {

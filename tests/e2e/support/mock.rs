@@ -4,7 +4,7 @@
 //! - `words N`, `bytes N`: says that much; `flood` never stops; `line` is one endless line
 //! - `fail`, `cut`, `empty`: end badly, after "first " except for the last
 //! - `busy` is refused twice with 429, and `refuse` with 400
-//! - `approve` asks for approval; anything else is said back
+//! - `approve` asks for approval, and `tangle` for two at once; anything else is said back
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -206,6 +206,18 @@ impl Mock {
             }
             "line" => {
                 while steps.send(Step::Raw("data: ".repeat(20_000))).await.is_ok() {}
+                std::future::pending::<()>().await;
+            }
+            "tangle" => {
+                for event in [
+                    "tool.started",
+                    "tool.started",
+                    "approval.request",
+                    "tool.completed",
+                    "approval.request",
+                ] {
+                    _ = steps.send(Step::Raw(format!("data: {{\"event\":\"{event}\"}}\n\n"))).await;
+                }
                 std::future::pending::<()>().await;
             }
             "empty" => {}

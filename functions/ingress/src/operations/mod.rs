@@ -64,12 +64,14 @@ impl Operation {
         };
         Ok(match method {
             Method::Send => {
-                let send: Box<SendMessage> = decode(params)?;
+                let send = Box::new(SendMessage::decode(params)?);
                 let reply =
                     if send.configuration.waits(dialect) { Reply::Blocking } else { Reply::AtOnce };
                 Self::Send(send, reply)
             }
-            Method::SendStreaming => Self::Send(decode(params)?, Reply::Streamed),
+            Method::SendStreaming => {
+                Self::Send(Box::new(SendMessage::decode(params)?), Reply::Streamed)
+            }
             Method::Get => Self::Get(decode(params)?),
             Method::List => Self::List(decode(params)?),
             Method::Cancel => Self::Cancel(decode(params)?),

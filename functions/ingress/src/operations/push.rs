@@ -2,7 +2,6 @@
 
 use domain::webhook;
 use protocol::{Error, ErrorKind, PushConfig, PushConfigRef};
-use store::Job;
 
 use super::{Answer, refused};
 use crate::call::Exchange;
@@ -25,10 +24,6 @@ impl Exchange {
         let mut log = self.hooked_task(&config.task_id).await?;
         let webhook = (self.checked_webhook(config)?, self.dialect);
         self.store().put_webhook(&mut log, &webhook, |_| Ok(())).await.map_err(refused)?;
-        if log.task.state.is_terminal() {
-            // If this replaced a webhook that was failing, its backlog can go now.
-            self.store().wake(Job::Deliver(log.task.key())).await;
-        }
         Ok(Answer::Webhook(webhook.0))
     }
 

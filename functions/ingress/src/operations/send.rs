@@ -4,7 +4,6 @@ use std::pin::pin;
 use std::time::Duration;
 
 use domain::approval::{Decider, Verdict};
-use domain::config::Agent;
 use domain::limits::{HOPS, HOPS_HEADER, ID_BYTES, LOG_BYTES, MESSAGE_PARTS, QUEUED_PER_CONTEXT};
 use domain::prompt::{Prompt, SLASH_REFUSAL};
 use domain::{AgentId, ContextId, Draft, Event, Log, NewTask, Origin, Refusal, Shown, TaskId};
@@ -26,15 +25,17 @@ pub(crate) enum Reply {
 impl Exchange {
     pub(super) async fn send(
         &mut self,
-        SendMessage { message, configuration }: SendMessage,
+        SendMessage { mut message, configuration, unreadable_parts }: SendMessage,
         reply: Reply,
     ) -> Result<Outcome, Error> {
-        if message.parts.is_empty() || message.parts.len() > MESSAGE_PARTS {
+        if message.parts.is_empty() || message.parts.len() + unreadable_parts.len() > MESSAGE_PARTS
+        {
             return Err(Error::invalid(
                 "message.parts",
                 format_args!("send 1 to {MESSAGE_PARTS} parts"),
             ));
         }
+        message.parts.extend(unreadable_parts.into_iter().map(domain::prompt::stand_in));
         if message.message_id.len() > ID_BYTES {
             return Err(Error::invalid(
                 "message.messageId",
@@ -93,7 +94,7 @@ impl Exchange {
         let (call, store) = (&self.call, self.store());
         let opens_context = context.is_none();
         let context = context.unwrap_or_else(|| ContextId::generated(store.random()));
-        let routed = call.config.route(&call.peer, &context, call.scope.agent.as_ref());
+        let routed = call.peer.route(&context, call.scope.agent.as_ref());
         let (agent_id, agent) =
             routed.and_then(|id| call.config.agents.get_key_value(id)).ok_or_else(no_such_agent)?;
         let abilities = agent.backend.abilities();
@@ -204,7 +205,9 @@ impl Exchange {
             return Err(refused(refusal.into()));
         }
         let verdict = task.pending_approval().map(|_| Verdict::of(&message)).transpose()?;
-        let agent: &Agent = self.call.config.agents.get(&task.agent).ok_or_else(no_such_agent)?;
+        let still_open = peer.route(&task.context, Some(&task.agent));
+        let agent =
+            still_open.and_then(|id| self.call.config.agents.get(id)).ok_or_else(no_such_agent)?;
         let prompt = Prompt::new(&message, agent.backend.abilities().files);
         prompt.check()?;
         if verdict.is_none() && prompt.is_slash_command() {

@@ -53,6 +53,12 @@ impl Attendant<'_> {
             Event::Lost(reason) => self.abort(&reason).await,
             Event::Busy(delay) => self.retry_later(delay).await,
             Event::Unstoppable if has_ended => self.commit(Draft::settle).await,
+            // Nothing runs behind a question that will now never be answered.
+            Event::Unstoppable
+                if self.log.task.pause().is_some_and(|pause| !pause.needs_watching()) =>
+            {
+                self.finish(Ending::Canceled).await
+            }
             Event::Unstoppable => {
                 (self.events, self.stopping_since) = (None, None);
                 self.commit(Draft::cancel_refused).await

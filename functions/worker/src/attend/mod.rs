@@ -25,8 +25,11 @@ use crate::Worker;
 /// Between writes of output. With lease renewals, this is under 12 and 2 write units a second.
 const STREAMED_FLUSH: Duration = Duration::from_millis(90);
 const FLUSH: Duration = Duration::from_secs(1);
+/// Both double after this many entries, so that hours of output fit in the log.
+const ENTRIES_PER_PACE: u64 = 3000;
 /// Between looks for a cancel or a decision.
 const POLL: Duration = Duration::from_millis(500);
+const CALL_MARGIN: Duration = Duration::from_secs(45);
 const RENEW_AFTER: Duration = Duration::from_secs(10);
 
 pub(crate) struct Attendant<'a> {
@@ -45,6 +48,8 @@ pub(crate) struct Attendant<'a> {
     flush_at: Time,
     poll_at: Time,
     leave_at: Time,
+    /// A call that began later might still be in flight at `leave_at`, and so would be lost.
+    last_call_at: Time,
 }
 
 impl<'a> Attendant<'a> {
@@ -64,6 +69,8 @@ impl<'a> Attendant<'a> {
             flush_at: if log.task.origin.streamed { now } else { now + FLUSH },
             poll_at: now + POLL,
             leave_at: now + (deadline - now).saturating_sub(margin),
+            last_call_at: now
+                + (deadline - now).saturating_sub(CALL_MARGIN).max((deadline - now) / 4),
             abilities: agent.backend.abilities(),
             events: None,
             stopping_since: None,
@@ -154,6 +161,7 @@ impl<'a> Attendant<'a> {
         let result = update.await?;
         if !pending.is_empty() {
             let period = if self.log.task.origin.streamed { STREAMED_FLUSH } else { FLUSH };
+            let period = period * (1 << (self.log.seq() / ENTRIES_PER_PACE).min(12));
             // With a slow store, half a period is still left for reading the backend.
             self.flush_at = (began + period).max(self.now() + period / 2);
         }

@@ -33,7 +33,9 @@ impl Attendant<'_> {
         } else if !listening && (in_call || task.phase == Phase::Running && !self.abilities.rejoins)
         {
             self.abort(WORKER_LOST).await?;
-        } else if now >= self.leave_at && !in_call {
+        } else if now >= self.leave_at && !in_call
+            || now >= self.last_call_at && matches!(task.phase, Phase::Ready(_))
+        {
             self.hand_over().await?;
         } else if now >= self.leave_at {
             self.abort("The run outlasted the gateway's time limit.").await?;
@@ -71,7 +73,7 @@ impl Attendant<'_> {
     /// Makes the call whose intent this worker has just recorded.
     pub(super) async fn call(&mut self) -> Result<(), UpdateError> {
         // If recording it took long, another worker may have failed the task meanwhile.
-        while self.now() >= self.renew_at() {
+        while self.holds_lease() && self.now() >= self.renew_at() {
             self.commit(Draft::renew).await?;
         }
         let (Phase::Calling(reply), Some(message)) =

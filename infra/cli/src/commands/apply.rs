@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use domain::PeerName;
 use domain::config::{Peer, TenantConfig};
 use domain::token::{PeerSecret, Token};
@@ -108,7 +108,9 @@ pub(crate) async fn apply(target: &Target, desired: Desired, dry_run: bool) -> R
         store.put_peer(tenant, &peer).await?;
         Ok(if let TokenChange::Issue(token) = token { Some((peer.name, token)) } else { None })
     });
-    applied.tokens = issued.await?.into_iter().flatten().collect();
+    let cut_short =
+        "some peers are stored; run `apply` again, and get their tokens with `peer token NAME`";
+    applied.tokens = issued.await.context(cut_short)?.into_iter().flatten().collect();
     remove_keys(target, plan.stale_keys).await?;
     Ok(applied)
 }

@@ -104,6 +104,9 @@ pub(super) fn resolve(file: File, deployment: &Deployment) -> Result<Desired> {
     for (index, binding) in file.bindings.iter().enumerate() {
         desired.bind(binding).map_err(|error| anyhow!("bindings[{index}].{error:#}"))?;
     }
+    for peer in desired.peers.values_mut().filter(|peer| peer.settings.agent.is_none()) {
+        peer.settings.agent.clone_from(&desired.config.default_agent);
+    }
     desired.check_peers()?;
     let size = protocol::Json::of(&desired.config).as_str().len();
     ensure!(
@@ -272,7 +275,7 @@ impl Desired {
                     context.parse().map_err(|rule| anyhow!("peer: for the context, {rule}"))?;
                 settings.bound_contexts.insert(context, binding.agent.clone())
             }
-            None => settings.bound_agent.replace(binding.agent.clone()),
+            None => settings.agent.replace(binding.agent.clone()),
         };
         match earlier.filter(|earlier| *earlier != binding.agent) {
             Some(earlier) => bail!("peer: {} is already bound to {earlier}", binding.peer),
@@ -301,8 +304,7 @@ impl Desired {
                     "peers.{name}.mayApprove: OpenClaw shows no approvals over HTTP; those of {id} stay with its own operator"
                 );
             }
-            let has_agent = self.config.default_agent.is_some()
-                || settings.bound_agent.is_some()
+            let has_agent = settings.agent.is_some()
                 || !(settings.bound_contexts.is_empty() && settings.agents.is_empty());
             ensure!(
                 has_agent || !settings.inbound,

@@ -6,11 +6,11 @@
 mod wire;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_stream::try_stream;
 use domain::approval::Decision;
-use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use protocol::{Json, Part};
 use reqwest::StatusCode;
@@ -20,8 +20,8 @@ use tokio::sync::Mutex;
 use self::wire::{Accepted, Report, Request, SessionMessages};
 use crate::http::{self, Frames, Http, Pace};
 use crate::{
-    Backend, Caller, Event, Events, Pause, PauseKind, Resumption, Turn, events, just, reason,
-    started, then,
+    Backend, Caller, Event, Events, Pause, PauseKind, Resumption, Turn, events, reason, started,
+    then,
 };
 
 /// How Hermes starts the output of a run that it reports as completed although the model said nothing.
@@ -35,6 +35,7 @@ pub(crate) struct Hermes {
     instructions: Option<String>,
     caller: Caller,
     stream: Mutex<Option<Frames>>,
+    tools_in_flight: AtomicIsize,
 }
 
 impl Hermes {
@@ -44,7 +45,14 @@ impl Hermes {
         instructions: Option<String>,
         caller: Caller,
     ) -> Self {
-        Self { http, model, instructions, caller, stream: Mutex::new(None) }
+        Self {
+            http,
+            model,
+            instructions,
+            caller,
+            stream: Mutex::new(None),
+            tools_in_flight: AtomicIsize::new(0),
+        }
     }
 
     async fn status(&self, run: &str) -> Result<Report, Event> {
@@ -63,13 +71,18 @@ impl Hermes {
             while let Some(report) = self.next_event().await? {
                 match report.event.as_deref().unwrap_or_default() {
                     "message.delta" => yield Event::text(report.delta.unwrap_or_default()),
-                    "tool.started" => yield Event::using(report.tool.as_deref().unwrap_or("a tool")),
-                    "tool.completed" if open.take().is_some() => yield Event::Lapsed,
-                    "approval.request" => {
-                        // An answer without an id goes to the oldest request, which may not be this.
-                        if open.replace(report.request()).is_some() {
-                            Err(Event::lost(TWO_AT_ONCE))?;
+                    "tool.started" => {
+                        self.tools_in_flight.fetch_add(1, Relaxed);
+                        yield Event::using(report.tool.as_deref().unwrap_or("a tool"));
+                    }
+                    // While any tool is in flight, it may be the one that asked.
+                    "tool.completed" => {
+                        if self.tools_in_flight.fetch_sub(1, Relaxed) <= 1 && open.take().is_some() {
+                            yield Event::Lapsed;
                         }
+                    }
+                    "approval.request" => {
+                        ensure_answerable(open.replace(report.request()))?;
                         yield approval(&report.request(), PauseKind::Approval, describe(&report));
                     }
                     name => {
@@ -83,7 +96,16 @@ impl Hermes {
             loop {
                 let status = self.status(&run).await?;
                 let waiting = status.waiting();
-                if open.take_if(|open| !waiting.as_ref().is_some_and(|it| it.is(open))).is_some() {
+                let is_gone = |open: &mut Request| !waiting.as_ref().is_some_and(|it| it.is(open));
+                if let Some(gone) = open.take_if(is_gone) {
+                    if waiting.is_some() {
+                        ensure_answerable(Some(gone))?;
+                    } else if gone.id.is_none() {
+                        // The status cannot tell a lapse from another tool's event. If the request
+                        // does still wait, it must not be there to take a later one's answer.
+                        let deny = json!({ "choice": "deny" });
+                        _ = http::send_once(self.http.post(&["runs", &run, "approval"], &deny)).await;
+                    }
                     yield Event::Lapsed;
                 }
                 if let Some(request) = waiting.filter(|_| open.is_none()) {
@@ -136,6 +158,14 @@ impl Hermes {
         http::accepted(response)
             .map(|_| true)
             .map_err(|_| Event::lost("The agent did not take the decision."))
+    }
+}
+
+/// An answer without an id goes to the oldest request, so none may be `outstanding` before it.
+fn ensure_answerable(outstanding: Option<Request>) -> Result<(), Event> {
+    match outstanding {
+        Some(Request { id: None, .. }) => Err(Event::lost(TWO_AT_ONCE)),
+        _ => Ok(()),
     }
 }
 
@@ -200,9 +230,12 @@ impl Backend for Hermes {
 
     fn resume(self: Arc<Self>, Resumption { run, token, decision, .. }: Resumption) -> Events {
         then(async move {
-            let delivered = self.decide(&run, &http::parse(token)?, decision).await?;
-            let first = if delivered { Event::Started(run.clone()) } else { Event::Lapsed };
-            Ok(just(first).chain(self.follow(run, None)).boxed())
+            let request = http::parse(token)?;
+            if self.decide(&run, &request, decision).await? {
+                return Ok(started(&run.clone(), self.follow(run, None)));
+            }
+            // Following the run tells whether the request has lapsed or has company.
+            Ok(self.follow(run, Some(request)))
         })
     }
 

@@ -19,6 +19,8 @@ impl Draft {
             _ if self.task.cancel_requested => {}
             _ => {
                 self.task.cancel_requested = true;
+                // A paused task has no deadline, and its stop needs one.
+                self.start_clock();
                 self.task.wake_at = self.now + WAKE_GRACE;
                 self.record(Event::Fence("cancel requested".to_owned()));
             }

@@ -154,7 +154,8 @@ impl Draft {
             }
         };
         self.task.phase = Phase::Paused(Pause { kind, token, live });
-        (self.task.run_deadline, self.task.attempts) = (None, 0);
+        self.task.attempts = 0;
+        self.task.run_deadline.take_if(|_| !self.task.cancel_requested);
     }
 
     /// The backend has stopped waiting, so an answer that has not reached it never will.
@@ -197,6 +198,9 @@ impl Draft {
     /// The backend will not stop the run, so it goes on.
     pub fn cancel_refused(&mut self) {
         self.task.cancel_requested = false;
+        if self.task.pause().is_some() {
+            self.task.run_deadline = None;
+        }
     }
 
     /// A stop that an ended task owes was not confirmed. Its context cannot wait for ever.
@@ -206,7 +210,7 @@ impl Draft {
         if self.task.attempts < ATTEMPTS { self.release(self.now + RECHECK) } else { self.settle() }
     }
 
-    fn start_clock(&mut self) {
+    pub(super) fn start_clock(&mut self) {
         self.task
             .run_deadline
             .get_or_insert(self.now + Duration::from_millis(self.task.timeout_ms));

@@ -55,8 +55,9 @@ impl Secrets for SecretsFile {
         Ok(self.read()?.remove(name))
     }
 
-    async fn get_many(&self, names: &[String]) -> Result<Values, Error> {
-        Ok(self.read()?.into_iter().filter(|(name, _)| names.contains(name)).collect())
+    async fn get_many(&self, names: &[String]) -> Result<BTreeMap<String, Option<String>>, Error> {
+        let mut values = self.read()?;
+        Ok(names.iter().map(|name| (name.clone(), values.remove(name))).collect())
     }
 
     async fn put(&self, name: &str, value: &str) -> Result<(), Error> {

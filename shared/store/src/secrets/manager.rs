@@ -49,7 +49,7 @@ impl Secrets for SecretsManager {
         }
     }
 
-    async fn get_many(&self, names: &[String]) -> Result<BTreeMap<String, String>, Error> {
+    async fn get_many(&self, names: &[String]) -> Result<BTreeMap<String, Option<String>>, Error> {
         if names.is_empty() {
             return Ok(BTreeMap::new());
         }
@@ -58,17 +58,17 @@ impl Secrets for SecretsManager {
             self.client.batch_get_secret_value().set_secret_id_list(Some(ids)).send().await;
         let output = output.map_err(|error| Error::of_call("BatchGetSecretValue", &error))?;
         // The call succeeds even when single secrets fail, and a failure must not read as absence.
-        if let Some(failed) = output.errors().iter().find(|error| !is_gone(error.error_code())) {
-            let code = failed.error_code().unwrap_or("an unknown error");
-            return Err(Error::Unavailable(format!("BatchGetSecretValue: {code}")));
-        }
-        let values = output.secret_values().iter().filter_map(|entry| {
-            Some((
-                entry.name()?.strip_prefix(&self.prefix)?.to_owned(),
-                entry.secret_string()?.to_owned(),
-            ))
-        });
-        Ok(values.collect())
+        let gone = output
+            .errors()
+            .iter()
+            .filter(|error| is_gone(error.error_code()))
+            .map(|error| (error.secret_id(), None));
+        let found =
+            output.secret_values().iter().map(|entry| (entry.name(), entry.secret_string.clone()));
+        let named = found
+            .chain(gone)
+            .filter_map(|(id, value)| Some((id?.strip_prefix(&self.prefix)?.to_owned(), value)));
+        Ok(named.collect())
     }
 
     async fn put(&self, name: &str, value: &str) -> Result<(), Error> {
@@ -83,9 +83,6 @@ impl Secrets for SecretsManager {
             Err(error) if error.code() == Some(DELETED) => {
                 let restored = self.client.restore_secret().secret_id(&id).send().await;
                 restored.map_err(|error| Error::of_call("RestoreSecret", &error))?;
-                // Whoever could read the old secret must not read its namesake's.
-                let unshared = self.client.delete_resource_policy().secret_id(&id).send().await;
-                unshared.map_err(|error| Error::of_call("DeleteResourcePolicy", &error))?;
                 put().await
             }
             outcome => outcome,
@@ -94,8 +91,24 @@ impl Secrets for SecretsManager {
     }
 
     async fn delete(&self, name: &str) -> Result<(), Error> {
-        let delete =
-            self.client.delete_secret().secret_id(self.id(name)).recovery_window_in_days(7);
+        let id = self.id(name);
+        let secret = match self.client.describe_secret().secret_id(&id).send().await {
+            Ok(secret) if secret.deleted_date.is_none() => secret,
+            Err(error) if !is_gone(error.code()) => {
+                return Err(Error::of_call("DescribeSecret", &error));
+            }
+            _ => return Ok(()),
+        };
+        // A namesake that restores this secret must inherit neither its readers nor its schedule.
+        let unshared = self.client.delete_resource_policy().secret_id(&id).send().await;
+        if let Some(error) = unshared.err().filter(|error| !is_gone(error.code())) {
+            return Err(Error::of_call("DeleteResourcePolicy", &error));
+        }
+        if secret.rotation_enabled == Some(true) {
+            let canceled = self.client.cancel_rotate_secret().secret_id(&id).send().await;
+            canceled.map_err(|error| Error::of_call("CancelRotateSecret", &error))?;
+        }
+        let delete = self.client.delete_secret().secret_id(id).recovery_window_in_days(7);
         match delete.send().await {
             Err(error) if !is_gone(error.code()) => Err(Error::of_call("DeleteSecret", &error)),
             _ => Ok(()),

@@ -23,8 +23,8 @@ pub trait Secrets: Send + Sync {
 
     async fn get(&self, name: &str) -> Result<Option<String>, Error>;
 
-    /// The values of those that exist.
-    async fn get_many(&self, names: &[String]) -> Result<BTreeMap<String, String>, Error>;
+    /// Leaves out any that could not be read. `None` is one that does not exist.
+    async fn get_many(&self, names: &[String]) -> Result<BTreeMap<String, Option<String>>, Error>;
 
     /// Creates or replaces a secret.
     async fn put(&self, name: &str, value: &str) -> Result<(), Error>;
