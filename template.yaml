@@ -240,7 +240,7 @@ Resources:
       FunctionName: !Sub ${AWS::StackName}-ingress
       Description: Serves the A2A endpoint
       CodeUri: .
-      MemorySize: 256
+      MemorySize: 192
       Timeout: 900
       Role: !GetAtt IngressRole.Arn
       LoggingConfig: {LogGroup: !Ref IngressLogs}

@@ -5,13 +5,19 @@ use domain::{Log, Time};
 
 use crate::{Error, Store};
 
-const FASTEST: Duration = Duration::from_millis(25);
+/// Before the first output, when every millisecond is the caller's.
+const EAGER: Duration = Duration::from_millis(6);
+/// While output flows, which is written only every 90 ms.
+const STEADY: Duration = Duration::from_millis(25);
 const SLOWEST: Duration = Duration::from_secs(1);
+/// A reader is on average half an interval late, which is then 1% of the time that it has waited.
+const QUIET_PER_INTERVAL: u32 = 50;
 
 /// Polls a task's log, less often the longer it has been quiet.
 pub struct Follower {
     pub log: Log,
     quiet_since: Time,
+    shortest: Duration,
     nudged: Time,
     /// Whether the reader passes on each event, or only waits for the end.
     streaming: bool,
@@ -19,21 +25,19 @@ pub struct Follower {
 
 impl Follower {
     pub fn new(log: Log, streaming: bool, now: Time) -> Self {
-        Self { log, quiet_since: now, nudged: Time(0), streaming }
+        Self { log, quiet_since: now, shortest: EAGER, nudged: Time(0), streaming }
     }
 
     /// Waits one interval, then catches up.
     pub async fn poll(&mut self, store: &Store) -> Result<(), Error> {
-        // On average a reader is half an interval late: under 2% of the time that it has waited.
         let quiet = store.now() - self.quiet_since;
-        let at_first = if quiet < FASTEST { FASTEST / 3 } else { FASTEST };
-        tokio::time::sleep((quiet / 30).clamp(at_first, SLOWEST)).await;
+        tokio::time::sleep((quiet / QUIET_PER_INTERVAL).clamp(self.shortest, SLOWEST)).await;
 
         let seen = self.log.seq();
         store.catch_up(&mut self.log).await?;
         let now = store.now();
         if self.streaming && self.log.seq() > seen {
-            self.quiet_since = Time(now.0 - FASTEST.as_millis() as u64);
+            (self.quiet_since, self.shortest) = (now, STEADY);
         }
         if self.log.task.is_overdue(now) && now >= self.nudged + WAKE_GRACE {
             self.nudged = now;
