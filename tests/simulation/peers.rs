@@ -122,7 +122,7 @@ impl Peer {
         let agent = AGENTS[world.pick(3)];
         let script = Script {
             name: format!("{}.{}.{index}", self.tenant, self.name),
-            words: 1 + world.pick(5),
+            words: [1, 2, 3, 5, 14][world.pick(5)],
             gap_ms: [20, 300, 2000, 9000][world.pick(4)],
             pauses: if agent == "chat" { 0 } else { [0, 0, 1, 2][world.pick(4)] },
             fails: world.pick(8) == 0,

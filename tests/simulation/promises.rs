@@ -1,6 +1,6 @@
 //! The promises: some are watched as things happen, and the rest audited at the end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -46,6 +46,8 @@ pub(crate) struct Observations {
     heads: BTreeMap<TaskId, Task>,
     /// The process that took each lease.
     holders: BTreeMap<u64, u64>,
+    /// Every process that has ever held each task.
+    attendants: BTreeSet<(TaskId, u64)>,
     /// Each context's tasks in the order of their acceptance.
     accepted: BTreeMap<String, Vec<TaskId>>,
     told: Vec<(String, Option<u64>, StreamEvent)>,
@@ -59,8 +61,9 @@ impl Observations {
         self.told.push((format!("{}/{}", peer.tenant, peer.name), id, event));
     }
 
-    fn holder(&self, task: &Task) -> Option<u64> {
-        task.lease.and_then(|lease| self.holders.get(&lease.worker.0)).copied()
+    fn is_held_by(&self, task: TaskId, process: u64) -> bool {
+        let lease = self.heads.get(&task).and_then(|head| head.lease);
+        lease.is_some_and(|lease| self.holders.get(&lease.worker.0) == Some(&process))
     }
 }
 
@@ -79,11 +82,7 @@ pub(crate) fn watch_write(world: &World, writer: u64, writes: &[Write]) {
             let state = &mut *world.state();
             let is_new = !state.table.items.contains_key(&item.key);
             state.require(is_new, || format!("{:?} was overwritten", item.key));
-            let is_holders = state
-                .seen
-                .heads
-                .get(&id)
-                .is_some_and(|head| state.seen.holder(head) == Some(writer));
+            let is_holders = state.seen.is_held_by(id, writer);
             state.require(is_holders || !item.body.contains(r#""output""#), || {
                 format!("p{writer} wrote output to {id} without its lease")
             });
@@ -103,9 +102,17 @@ pub(crate) fn watch_write(world: &World, writer: u64, writes: &[Write]) {
             task.cancel_requested
         ));
         let state = &mut *world.state();
-        if let Some(lease) = task.lease {
-            state.seen.holders.entry(lease.worker.0).or_insert(writer);
+        let seen = &mut state.seen;
+        let claim = task.lease.filter(|lease| !seen.holders.contains_key(&lease.worker.0));
+        let is_stale = claim.is_none()
+            && seen.attendants.contains(&(task.id, writer))
+            && !seen.is_held_by(task.id, writer);
+        if let Some(lease) = claim {
+            seen.holders.insert(lease.worker.0, writer);
+            seen.attendants.insert((task.id, writer));
         }
+        state
+            .require(!is_stale, || format!("p{writer} changed {} after losing its lease", task.id));
         let is_alive = state.runs.iter().any(|run| run.task == task.id && run.is_alive());
         state.require(task.state != State::Canceled || !is_alive, || {
             format!("{} is canceled while its run is alive", task.id)
@@ -169,7 +176,9 @@ pub(crate) async fn audit(world: &Arc<World>) {
     let heads: Vec<_> = world.state().seen.heads.values().cloned().collect();
     let mut logs = BTreeMap::new();
     for head in &heads {
-        let log = store.load(&head.key()).await.unwrap().unwrap();
+        let Ok(Some(log)) = store.load(&head.key()).await else {
+            return world.state().require(false, || format!("{} cannot be read", head.id));
+        };
         let webhooks = store.webhooks(&head.key()).await.unwrap();
         let state = &mut *world.state();
         audit_task(state, &log);
@@ -241,7 +250,7 @@ fn audit_task(state: &mut world::State, log: &Log) {
 /// With repeats left out, the statuses that arrived are the task's, in order, to the end.
 fn audit_webhook(state: &mut world::State, log: &Log, given_up: bool) {
     let is_status = |event: &StreamEvent| matches!(event, StreamEvent::StatusUpdate(_));
-    let mut owed: Vec<_> = log.updates(0).map(|(_, event)| event).filter(is_status).collect();
+    let owed: Vec<_> = log.updates(0).map(|(_, event)| event).filter(is_status).collect();
     let pushed = state.seen.pushed.get(&log.task.id.to_string()).into_iter().flatten();
     let pushed: Vec<_> = pushed
         .filter_map(|body| StreamEvent::parse(body.as_str()).ok())
@@ -255,8 +264,7 @@ fn audit_webhook(state: &mut world::State, log: &Log, given_up: bool) {
             .map(|it| it.1.clone())
             .collect()
     };
-    let arrived = firsts(&pushed);
-    owed = firsts(&owed);
+    let (arrived, owed) = (firsts(&pushed), firsts(&owed));
     state.require(if given_up { owed.starts_with(&arrived) } else { owed == arrived }, || {
         format!("the webhook of {} got {arrived:?}", log.task.id)
     });
