@@ -76,7 +76,13 @@ impl Process {
             self.world.note(format!("p{} freezes", self.id));
             self.has_frozen.store(true, Ordering::Relaxed);
             tokio::time::sleep(Duration::from_secs(31)).await;
-            self.world.pause(60_000).await;
+            // The most dangerous moment to wake is just after a takeover.
+            for _ in 0..self.world.pick(1200) {
+                if !self.world.state().seen.holds_a_lease(self.id) {
+                    break;
+                }
+                self.world.pause(200).await;
+            }
         }
     }
 

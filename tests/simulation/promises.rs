@@ -61,6 +61,10 @@ impl Observations {
         self.told.push((format!("{}/{}", peer.tenant, peer.name), id, event));
     }
 
+    pub(crate) fn holds_a_lease(&self, process: u64) -> bool {
+        self.heads.keys().any(|task| self.is_held_by(*task, process))
+    }
+
     fn is_held_by(&self, task: TaskId, process: u64) -> bool {
         let lease = self.heads.get(&task).and_then(|head| head.lease);
         lease.is_some_and(|lease| self.holders.get(&lease.worker.0) == Some(&process))
