@@ -236,3 +236,25 @@ async fn a_task_whose_wake_up_is_lost_is_run_by_the_sweeper() {
     gateway.mock.run_is(0, "completed").await;
     assert_eq!(answer(&gateway.peer("ann").settled(&task).await), "late");
 }
+
+#[tokio::test]
+async fn a_paused_task_ends_even_if_its_agent_will_not_cancel() {
+    let gateway = Gateway::with(
+        json!({ "defaults": { "a2a": { "pauses": "questions", "timeoutMs": 5000 } } }),
+    )
+    .await;
+    let (ann, context) = (gateway.peer("ann").to("a2a"), json!({ "contextId": "c" }));
+    let asked = ann.send("stubborn", context.clone()).await;
+    assert_eq!(answer(&ann.send("newer", context).await), "newer");
+    assert_eq!(state(&ann.get(&asked).await), "CANCELED");
+
+    let asked = ann.send("deaf", json!({})).await;
+    assert_eq!(state(&ann.result("CancelTask", id_of(&asked)).await), "FAILED");
+}
+
+#[tokio::test]
+async fn a_graph_that_stops_at_a_breakpoint_has_not_completed() {
+    let gateway = Gateway::with(json!({})).await;
+    let task = gateway.peer("ann").to("langgraph").send("breakpoint", json!({})).await;
+    assert!(state(&task) == "FAILED" && reason(&task).contains("breakpoint"), "{task}");
+}

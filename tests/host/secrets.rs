@@ -60,6 +60,10 @@ impl Vault {
             "DeleteSecret" => secret.deleted = true,
             "DeleteResourcePolicy" => {}
             "PutSecretValue" => return secret.put(request),
+            // Stands for a secret under a key that the caller may not use.
+            "GetSecretValue" if secret.versions.values().any(|value| value == "undecryptable") => {
+                return Err("DecryptionFailure");
+            }
             "GetSecretValue" => {
                 let stage = request["VersionStage"].as_str().unwrap_or(CURRENT);
                 let version = request["VersionId"]

@@ -89,6 +89,7 @@ impl Exchange {
         };
         let ((), log) = tokio::try_join!(biased; self.admitted(), load)?;
         let log = log.ok_or_else(Error::task_not_found)?;
+        self.call.span.record("task", tracing::field::display(log.task.id));
         if log.task.origin.slash_in_v1 && self.call.version()?.is_none() {
             self.dialect = Dialect::V1;
         }

@@ -36,7 +36,13 @@ impl Ingress {
     }
 
     pub async fn handle(self: Arc<Self>, request: Request) -> Response {
-        let span = tracing::info_span!("call", request = request.id, tenant = Empty, peer = Empty);
+        let span = tracing::info_span!(
+            "call",
+            request = request.id,
+            tenant = Empty,
+            peer = Empty,
+            task = Empty
+        );
         let response = self.route(request).instrument(span.clone()).await;
         span.in_scope(|| tracing::info!(status = response.status().as_u16(), "answered"));
         response

@@ -7,11 +7,11 @@ use crate::{Error, Store};
 
 /// Before the first output, when every millisecond is the caller's.
 const EAGER: Duration = Duration::from_millis(6);
-/// While output flows, which is written only every 90 ms.
+/// While output flows, which is written only every 100 ms.
 const STEADY: Duration = Duration::from_millis(25);
 const SLOWEST: Duration = Duration::from_secs(1);
-/// A reader is on average half an interval late, which is then 1% of the time that it has waited.
-const QUIET_PER_INTERVAL: u32 = 50;
+/// A reader is on average half an interval late, which is under 1% of the time that it has waited.
+const QUIET_PER_INTERVAL: u32 = 60;
 
 /// Polls a task's log, less often the longer it has been quiet.
 pub struct Follower {

@@ -178,9 +178,12 @@ fn langgraph(mock: Mock, headers: HeaderMap, body: Value) -> Reply {
     )
 }
 
+/// The message `breakpoint` leaves the thread as `interrupt_before` does.
 async fn langgraph_thread(State(mock): State<Mock>) -> Json<Value> {
+    let run = mock.last_run();
+    let status = if run.text == "breakpoint" { "interrupted" } else { "idle" };
     Json(
-        json!({ "values": { "messages": [{ "type": "ai", "content": mock.last_run().output }] }, "interrupts": {} }),
+        json!({ "status": status, "values": { "messages": [{ "type": "ai", "content": run.output }] }, "interrupts": {} }),
     )
 }
 
@@ -189,7 +192,22 @@ fn crewai(mock: Mock, headers: HeaderMap, body: Value) -> Reply {
     Ok(Json(json!({ "kickoff_id": id.to_string() })).into_response())
 }
 
+/// A task that asks a question for good. Its cancel is refused, or for `deaf`, never answered.
+fn stubborn(name: &str, method: &Value) -> Response {
+    let status = json!({ "state": "TASK_STATE_INPUT_REQUIRED" });
+    match (name, method == "CancelTask") {
+        ("deaf", true) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
+        (_, true) => Json(json!({ "error": { "code": -32002 } })).into_response(),
+        _ => Json(json!({ "result": { "id": name, "status": status } })).into_response(),
+    }
+}
+
 fn a2a(mock: Mock, headers: HeaderMap, body: Value) -> Reply {
+    let named =
+        body["params"]["id"].as_str().or(body["params"]["message"]["parts"][0]["text"].as_str());
+    if let Some(name @ ("stubborn" | "deaf")) = named {
+        return Ok(stubborn(name, &body["method"]));
+    }
     let task = |id: &str, run: &Run| {
         let state =
             format!("TASK_STATE_{}", spell(run, ["WORKING", "COMPLETED", "FAILED", "CANCELED"]));

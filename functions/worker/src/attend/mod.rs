@@ -23,12 +23,12 @@ use store::UpdateError;
 use crate::Worker;
 
 /// Between writes of output. With lease renewals, this is under 12 and 2 write units a second.
-const STREAMED_FLUSH: Duration = Duration::from_millis(90);
+const STREAMED_FLUSH: Duration = Duration::from_millis(100);
 const FLUSH: Duration = Duration::from_secs(1);
 /// Both double after this many entries, so that hours of output fit in the log.
 const ENTRIES_PER_PACE: u64 = 3000;
 /// Between looks for a cancel or a decision.
-const POLL: Duration = Duration::from_millis(500);
+const POLL: Duration = Duration::from_millis(300);
 const CALL_MARGIN: Duration = Duration::from_secs(45);
 const RENEW_AFTER: Duration = Duration::from_secs(10);
 
