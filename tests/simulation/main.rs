@@ -107,6 +107,11 @@ fn no_promise_is_broken_under_faults() {
 }
 
 #[test]
+fn an_overtaken_worker_does_not_come_back() {
+    assert_eq!(simulate(8033).broken, [""; 0]);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     assert_eq!(simulate(7).trace, simulate(7).trace);
     assert_ne!(simulate(7).trace, simulate(8).trace);

@@ -77,9 +77,13 @@ impl Worker {
         match needs {
             Ok((credentials, history)) => {
                 let backend = self.outside.backend(agent, &credentials, caller(&task));
-                Attendant::new(self, log, worker, agent, backend, history, deadline)
-                    .attend(call_is_ours)
-                    .await
+                let attendant =
+                    Attendant::new(self, log, worker, agent, backend, history, deadline);
+                match attendant.attend(call_is_ours).await {
+                    // An overtaken worker leaves for good: its invocation may be nearly spent.
+                    Err(UpdateError::Refused(_)) => Ok(()),
+                    outcome => outcome,
+                }
             }
             // This includes a key that an apply is just replacing, so the task is tried again.
             Err(error) => {
