@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds the functions, deploys the stack and applies the config. See docs/deploy.md.
 #   STACK       the stack's name (a2a-gateway)
-#   CONFIG      the config file (gateway.json5), written with an echo agent if it is missing
+#   CONFIG      the config file (gateway.json5), which a first deploy writes if it is missing
 #   PARAMETERS  template parameters, as in "Architecture=arm64 AlarmEmail=ops@example.com"
 set -euo pipefail
 
@@ -33,6 +33,13 @@ sam deploy --stack-name "$stack" --parameter-overrides "${parameters[@]}" \
   --resolve-s3 --s3-prefix "$stack" --capabilities CAPABILITY_IAM \
   --no-confirm-changeset --no-fail-on-empty-changeset
 
+if [ ! -e "$config" ]; then
+  tenants=$("${cli[@]}" --stack "$stack" tenant list --json)
+  if [ "$tenants" != "[]" ]; then
+    echo "Deployed. There is no $config, so the stack keeps its agents and peers."
+    exit
+  fi
+  "${cli[@]}" init "$config"
+fi
 echo "Applying $config." >&2
-[ -e "$config" ] || "${cli[@]}" init "$config"
 "${cli[@]}" --stack "$stack" apply "$config"

@@ -163,6 +163,14 @@ def test_a_second_deploy_keeps_the_config_and_the_token(stack):
 
 
 @pytest.mark.slow
+def test_a_deploy_without_the_config_file_changes_no_tenant(stack):
+    before, absent = stack.token(), stack.folder / "absent.json5"
+    assert "keeps its agents and peers" in stack.run("env", f"CONFIG={absent}", DEPLOY)
+    assert not absent.exists()
+    assert stack.token() == before
+
+
+@pytest.mark.slow
 def test_cargo_lambda_replaces_one_functions_code_and_nothing_else(stack):
     functions, name = client("lambda", stack.endpoint), f"{STACK}-agent-card"
 
