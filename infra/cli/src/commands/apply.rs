@@ -90,6 +90,8 @@ pub(crate) async fn apply(target: &Target, desired: Desired, dry_run: bool) -> R
         return Ok(applied);
     }
     let (store, tenant) = (&target.store, &target.tenant);
+    // Only the records know these keys, so the keys go before the records change.
+    remove_keys(target, plan.stale_keys).await?;
     each("Removing peers", plan.removed, |peer| async move { remove_peer(target, &peer).await })
         .await?;
     each("Storing keys", plan.keys, |(name, key)| async move {
@@ -111,7 +113,6 @@ pub(crate) async fn apply(target: &Target, desired: Desired, dry_run: bool) -> R
     let cut_short =
         "some peers are stored; run `apply` again, and get their tokens with `peer token NAME`";
     applied.tokens = issued.await.context(cut_short)?.into_iter().flatten().collect();
-    remove_keys(target, plan.stale_keys).await?;
     Ok(applied)
 }
 
