@@ -29,10 +29,10 @@ async fn dev_serves_what_it_prints_and_keeps_its_data() {
     assert!(run(&["dev", "--port", "0"]).unwrap_err().contains("another `dev`"));
 
     let data = folder.path().join(".a2a-gateway");
-    assert_eq!(
-        std::fs::metadata(data.join("secrets.json")).unwrap().permissions().mode() & 0o777,
-        0o600
-    );
+    for file in std::fs::read_dir(&data).unwrap().map(Result::unwrap) {
+        let about = file.metadata().unwrap();
+        assert!(about.len() == 0 || about.permissions().mode() & 0o777 == 0o600, "{file:?}");
+    }
     let access: Value =
         serde_json::from_slice(&std::fs::read(data.join("access.json")).unwrap()).unwrap();
     let unsigned = http

@@ -50,8 +50,7 @@ pub(crate) async fn run(place: &Place, options: &Dev) -> Result<()> {
         Store::new(table.clone(), Arc::new(DevAccess::secrets(&folder)), invoker, Arc::new(System))
     };
 
-    let database =
-        Database::new(folder.join("tasks.db").to_str().context("the folder's name is not UTF-8")?)?;
+    let database = open_database(&folder.join("tasks.db"))?;
     let workers = match &options.functions_at {
         Some(url) => Workers::Watched(url.clone()),
         None => Workers::Here(Box::new(worker::Worker::new(
@@ -119,6 +118,14 @@ fn claim(folder: &Path) -> Result<File> {
         folder.display()
     );
     Ok(lock)
+}
+
+/// The folder may be one that others can read. SQLite gives its journals the file's own mode.
+fn open_database(file: &Path) -> Result<Database> {
+    if !file.exists() {
+        SecretsFile::write_private(file, &[])?;
+    }
+    Ok(Database::new(file.to_str().context("the folder's name is not UTF-8")?)?)
 }
 
 async fn configure(target: &Target, file: Option<&Path>) -> Result<()> {
