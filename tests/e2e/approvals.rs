@@ -106,3 +106,14 @@ async fn two_requests_without_ids_are_never_put_to_anyone() {
     assert!(reason(&ann.get(&task).await).contains("two approvals at once"));
     assert!(gateway.mock.last_run().decisions.is_empty());
 }
+
+#[tokio::test]
+async fn a_request_that_the_status_no_longer_shows_is_withdrawn_and_has_lapsed() {
+    let gateway = Gateway::with(json!({})).await;
+    let ann = gateway.peer("ann").to("hermes");
+    let task = ann.send("eclipse", json!({})).await;
+    let id = &task["status"]["message"]["parts"][1]["data"]["approvalId"];
+    assert_eq!(answer(&ann.send("", verdict(&task, id, "approve")).await), "deny");
+    let shown = gateway.json(&["tasks", "show", task["id"].as_str().unwrap()]).await;
+    assert_eq!(shown["approvals"][0]["outcome"], "lapsed");
+}

@@ -4,7 +4,8 @@
 //! - `words N`, `bytes N`: says that much; `flood` never stops; `line` is one endless line
 //! - `fail`, `cut`, `empty`: end badly, after "first " except for the last
 //! - `busy` is refused twice with 429, and `refuse` with 400
-//! - `approve` asks for approval, and `tangle` for two at once; anything else is said back
+//! - `approve` asks for approval, `eclipse` does so beside another tool, and `tangle` asks twice
+//! - anything else is said back
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -21,6 +22,9 @@ use super::eventually;
 
 /// In every key and error body, so that a leak of either can be found.
 pub(crate) const SECRET: &str = "backend-secret-0123456789";
+
+const ASKING_BESIDE_A_TOOL: [&str; 4] =
+    ["tool.started", "tool.started", "approval.request", "tool.completed"];
 
 pub(super) enum Step {
     Text(String),
@@ -149,6 +153,16 @@ impl Mock {
         Ok((id, steps))
     }
 
+    /// Waits for the run's first decision.
+    async fn choice(&self, id: usize) -> String {
+        loop {
+            if let Some(decision) = self.seen().runs[id].decisions.first() {
+                return decision["choice"].as_str().unwrap().to_owned();
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
     async fn play(
         &self,
         id: usize,
@@ -186,13 +200,11 @@ impl Mock {
             "approve" => {
                 self.seen().runs[id].status = "waiting";
                 _ = steps.send(Step::Ask).await;
-                let decision = loop {
-                    if let Some(decision) = self.seen().runs[id].decisions.first() {
-                        break decision.clone();
-                    }
-                    tokio::time::sleep(Duration::from_millis(20)).await;
-                };
-                say(decision["choice"].as_str().unwrap()).await;
+                say(&self.choice(id).await).await;
+            }
+            "eclipse" => {
+                tell(steps, &ASKING_BESIDE_A_TOOL).await;
+                say(&self.choice(id).await).await;
             }
             "words" => {
                 for word in 0..count {
@@ -209,21 +221,21 @@ impl Mock {
                 std::future::pending::<()>().await;
             }
             "tangle" => {
-                for event in [
-                    "tool.started",
-                    "tool.started",
-                    "approval.request",
-                    "tool.completed",
-                    "approval.request",
-                ] {
-                    _ = steps.send(Step::Raw(format!("data: {{\"event\":\"{event}\"}}\n\n"))).await;
-                }
+                tell(steps, &ASKING_BESIDE_A_TOOL).await;
+                tell(steps, &["approval.request"]).await;
                 std::future::pending::<()>().await;
             }
             "empty" => {}
             _ => say(text).await,
         }
         ("completed", Some(Step::Done))
+    }
+}
+
+/// Sends bare events of Hermes 0.19.0.
+async fn tell(steps: &mpsc::Sender<Step>, events: &[&str]) {
+    for event in events {
+        _ = steps.send(Step::Raw(format!("data: {{\"event\":\"{event}\"}}\n\n"))).await;
     }
 }
 

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use async_stream::try_stream;
 use domain::approval::Decision;
+use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use protocol::{Json, Part};
 use reqwest::StatusCode;
@@ -20,8 +21,8 @@ use tokio::sync::Mutex;
 use self::wire::{Accepted, Report, Request, SessionMessages};
 use crate::http::{self, Frames, Http, Pace};
 use crate::{
-    Backend, Caller, Event, Events, Pause, PauseKind, Resumption, Turn, events, reason, started,
-    then,
+    Backend, Caller, Event, Events, Pause, PauseKind, Resumption, Turn, events, just, reason,
+    started, then,
 };
 
 /// How Hermes starts the output of a run that it reports as completed although the model said nothing.
@@ -100,11 +101,8 @@ impl Hermes {
                 if let Some(gone) = open.take_if(is_gone) {
                     if waiting.is_some() {
                         ensure_answerable(Some(gone))?;
-                    } else if gone.id.is_none() {
-                        // The status cannot tell a lapse from another tool's event. If the request
-                        // does still wait, it must not be there to take a later one's answer.
-                        let deny = json!({ "choice": "deny" });
-                        _ = http::send_once(self.http.post(&["runs", &run, "approval"], &deny)).await;
+                    } else {
+                        self.withdraw(&run, &gone).await;
                     }
                     yield Event::Lapsed;
                 }
@@ -133,16 +131,23 @@ impl Hermes {
         approval(request, PauseKind::ApprovalForOperator, text)
     }
 
-    /// Whether the decision reached its request.
+    /// For a request that the status no longer shows. Without ids, that may be a lapse or only
+    /// another tool's event. If it does still wait, it must not take a later one's answer.
+    async fn withdraw(&self, run: &str, request: &Request) {
+        if request.id.is_none() {
+            let deny = json!({ "choice": "deny" });
+            _ = http::send_once(self.http.post(&["runs", run, "approval"], &deny)).await;
+        }
+    }
+
+    /// Whether the decision reached its request, which is the one `waiting`.
     async fn decide(
         &self,
         run: &str,
         request: &Request,
+        waiting: Request,
         decision: Option<Decision>,
     ) -> Result<bool, Event> {
-        let Some(waiting) = self.status(run).await?.waiting().filter(|it| it.is(request)) else {
-            return Ok(false);
-        };
         let choice = if decision == Some(Decision::Approve) { "once" } else { "deny" };
         let mut body = json!({ "choice": choice });
         if let Some(id) = request.id.clone().or(waiting.id) {
@@ -231,7 +236,11 @@ impl Backend for Hermes {
     fn resume(self: Arc<Self>, Resumption { run, token, decision, .. }: Resumption) -> Events {
         then(async move {
             let request = http::parse(token)?;
-            if self.decide(&run, &request, decision).await? {
+            let Some(waiting) = self.status(&run).await?.waiting() else {
+                self.withdraw(&run, &request).await;
+                return Ok(just(Event::Lapsed).chain(self.follow(run, None)).boxed());
+            };
+            if waiting.is(&request) && self.decide(&run, &request, waiting, decision).await? {
                 return Ok(started(&run.clone(), self.follow(run, None)));
             }
             // Following the run tells whether the request has lapsed or has company.
