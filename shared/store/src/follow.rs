@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use domain::limits::WAKE_GRACE;
-use domain::{Log, Time};
+use domain::{Event, Log, Time};
 
 use crate::{Error, Store};
 
@@ -10,8 +10,8 @@ const EAGER: Duration = Duration::from_millis(6);
 /// While output flows, which is written only every 100 ms.
 const STEADY: Duration = Duration::from_millis(25);
 const SLOWEST: Duration = Duration::from_secs(1);
-/// A reader is on average half an interval late, which is under 1% of the time that it has waited.
-const QUIET_PER_INTERVAL: u32 = 60;
+/// A wait shorter than this would feel a slow poll, and costs few reads.
+const BRISK: Duration = Duration::from_secs(2);
 
 /// Polls a task's log, less often the longer it has been quiet.
 pub struct Follower {
@@ -31,13 +31,17 @@ impl Follower {
     /// Waits one interval, then catches up.
     pub async fn poll(&mut self, store: &Store) -> Result<(), Error> {
         let quiet = store.now() - self.quiet_since;
-        tokio::time::sleep((quiet / QUIET_PER_INTERVAL).clamp(self.shortest, SLOWEST)).await;
+        tokio::time::sleep(interval(quiet).max(self.shortest)).await;
 
-        let seen = self.log.seq();
+        let seen = self.log.entries.len();
         store.catch_up(&mut self.log).await?;
         let now = store.now();
-        if self.streaming && self.log.seq() > seen {
-            (self.quiet_since, self.shortest) = (now, STEADY);
+        let news = &self.log.entries[seen..];
+        if self.streaming && !news.is_empty() {
+            self.quiet_since = now;
+            if news.iter().any(|entry| matches!(entry.event, Event::Output(_))) {
+                self.shortest = STEADY;
+            }
         }
         if self.log.task.is_overdue(now) && now >= self.nudged + WAKE_GRACE {
             self.nudged = now;
@@ -45,4 +49,9 @@ impl Follower {
         }
         Ok(())
     }
+}
+
+/// A reader is on average half an interval late, which is about 1% of the time that it has waited.
+fn interval(quiet: Duration) -> Duration {
+    (quiet / 60).min(STEADY).max(quiet.saturating_sub(BRISK) / 40).min(SLOWEST)
 }

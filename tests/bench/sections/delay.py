@@ -46,7 +46,7 @@ def measure(lab: Lab) -> Section:
             if ours:
                 cases["first token"] = partial(first_token, stack.peer)
             for name, case in cases.items():
-                for wait in [0, 1, 10] if ours and not lab.quick else [0, 1]:
+                for wait in [0, 1, 3, 10] if ours and not lab.quick else [0, 1]:
                     if wait:
                         delays = together(partial(spread, case, wait), range(at_once))
                     else:
