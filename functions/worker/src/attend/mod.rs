@@ -27,6 +27,8 @@ const STREAMED_FLUSH: Duration = Duration::from_millis(100);
 const FLUSH: Duration = Duration::from_secs(1);
 /// Both double after this many entries, so that hours of output fit in the log.
 const ENTRIES_PER_PACE: u64 = 3000;
+/// How long output that nobody streams waits for an ending that it can share a write with.
+const LINGER: Duration = Duration::from_millis(50);
 /// Between looks for a cancel or a decision.
 const POLL: Duration = Duration::from_millis(300);
 const CALL_MARGIN: Duration = Duration::from_secs(45);
@@ -97,6 +99,9 @@ impl<'a> Attendant<'a> {
             let pause = self.next_chore() - self.now();
             let Some(events) = &mut self.events else { break };
             if let Ok(event) = tokio::time::timeout(pause, events.next()).await {
+                if self.output.is_empty() && !self.log.task.origin.streamed {
+                    self.flush_at = self.flush_at.max(self.now() + LINGER);
+                }
                 self.listen(event).await?;
             }
         }
