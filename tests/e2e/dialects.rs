@@ -39,7 +39,9 @@ async fn the_method_name_chooses_the_dialect_except_for_openclaws_habit() {
         .iter()
         .map(|(_, event)| (event["kind"].as_str().unwrap(), event["final"].as_bool()))
         .collect();
-    assert_eq!(shape, [("task", None), ("artifact-update", None), ("status-update", Some(true))]);
+    let chunk = ("artifact-update", None);
+    assert_eq!(shape, [("task", None), chunk, chunk, ("status-update", Some(true))]);
+    assert_eq!(events[2].1["lastChunk"], true);
     assert_eq!(
         ann.stream("tasks/resubscribe", json!({ "id": "x" })).await.rest().await[0].1["error"]["code"],
         -32001

@@ -10,6 +10,7 @@ mod format;
 mod hostile;
 mod limits;
 mod push;
+mod replies;
 mod routing;
 mod streams;
 mod support;

@@ -88,7 +88,9 @@ impl Exchange {
             Ok(self.store().load_own(&self.call.peer.owner, id).await?)
         };
         let ((), log) = tokio::try_join!(biased; self.admitted(), load)?;
-        let log = log.ok_or_else(Error::task_not_found)?;
+        let in_scope =
+            |log: &Log| self.call.scope.agent.as_ref().is_none_or(|it| *it == log.task.agent);
+        let log = log.filter(in_scope).ok_or_else(Error::task_not_found)?;
         self.call.span.record("task", tracing::field::display(log.task.id));
         if log.task.origin.slash_in_v1 && self.call.version()?.is_none() {
             self.dialect = Dialect::V1;

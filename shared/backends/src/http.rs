@@ -113,12 +113,13 @@ pub(crate) async fn send_once(request: RequestBuilder) -> Result<Response, Event
 
 pub(crate) fn accepted(response: Response) -> Result<Response, Event> {
     let status = response.status();
+    if status.is_success() { Ok(response) } else { Err(not_accepted(status)) }
+}
+
+pub(crate) fn not_accepted(status: StatusCode) -> Event {
     match status.as_u16() {
-        200..300 => Ok(response),
-        code @ 300..500 => {
-            Err(Event::Failed(format!("The agent refused the request (HTTP {code}).")))
-        }
-        code => Err(Event::Lost(format!("The agent failed (HTTP {code})."))),
+        code @ 300..500 => Event::Failed(format!("The agent refused the request (HTTP {code}).")),
+        code => Event::Lost(format!("The agent failed (HTTP {code}).")),
     }
 }
 
@@ -127,27 +128,46 @@ pub(crate) async fn call(request: RequestBuilder) -> Result<Response, Event> {
     accepted(send_once(request).await?)
 }
 
-/// Repeats a harmless request until it is answered; the task's timeout ends that. `None` is a 404.
-pub(crate) async fn fetch(request: impl Fn() -> RequestBuilder) -> Result<Option<Vec<u8>>, Event> {
+/// Repeats a harmless request until it is answered; the task's timeout ends that.
+pub(crate) async fn insist(request: impl Fn() -> RequestBuilder) -> Result<Answered, Event> {
     let mut pace = Pace::default();
     loop {
-        if let Ok(response) = send_once(request().timeout(READ_TIMEOUT)).await {
-            match response.status().as_u16() {
-                404 => return Ok(None),
-                200..300 => match body(response).await {
-                    Err(Cut::Connection) => {}
-                    body => return Ok(Some(body?)),
-                },
-                408 | 500.. => {}
-                code => {
-                    return Err(Event::Lost(format!(
-                        "The agent refused to report on the run (HTTP {code})."
-                    )));
-                }
+        if let Ok(response) = send_once(request().timeout(READ_TIMEOUT)).await
+            && let status @ (..408 | 409..500) = response.status().as_u16()
+        {
+            match body(response).await {
+                Err(Cut::Connection) => {}
+                body => return Ok(Answered { status, body: body? }),
             }
         }
         pace.wait().await;
     }
+}
+
+pub(crate) struct Answered {
+    status: u16,
+    pub(crate) body: Vec<u8>,
+}
+
+impl Answered {
+    /// The body of a success. `None` is a 404.
+    pub(crate) fn found(self) -> Result<Option<Vec<u8>>, Event> {
+        match self.status {
+            200..300 => Ok(Some(self.body)),
+            404 => Ok(None),
+            code => {
+                Err(Event::Lost(format!("The agent refused to report on the run (HTTP {code}).")))
+            }
+        }
+    }
+
+    pub(crate) fn is_refusal(&self) -> bool {
+        self.status >= 400
+    }
+}
+
+pub(crate) async fn fetch(request: impl Fn() -> RequestBuilder) -> Result<Option<Vec<u8>>, Event> {
+    insist(request).await?.found()
 }
 
 /// [`fetch`] for JSON.
@@ -220,7 +240,9 @@ impl Frames {
     pub(crate) async fn next(&mut self) -> Result<Option<MessageEvent>, Event> {
         loop {
             match self.0.next().await {
-                Some(Ok(SseEvent::Message(frame))) if !frame.data.is_empty() => {
+                Some(Ok(SseEvent::Message(frame)))
+                    if !frame.data.is_empty() && frame.event != "ping" =>
+                {
                     return Ok(Some(frame));
                 }
                 Some(Ok(_)) => {}

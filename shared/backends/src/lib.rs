@@ -44,6 +44,8 @@ pub enum Event {
     Lapsed,
     /// The backend's own signal of success.
     Done,
+    /// The same, with closing words beside the output.
+    DoneSaying(Vec<Part>),
     /// The run is over, or never began and will not.
     Failed(String),
     Stopped,

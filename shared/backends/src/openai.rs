@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use async_stream::try_stream;
 use domain::abilities::media_type;
+use domain::output::Chunk;
 use domain::prompt::Prompt;
 use futures_util::future::BoxFuture;
 use protocol::Content;
-use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
 use crate::http::{self, Frames, Http};
@@ -24,17 +25,45 @@ pub(crate) struct OpenAi {
 struct Frame {
     choices: Option<Vec<Choice>>,
     error: Option<IgnoredAny>,
+    object: Option<String>,
 }
 
 #[derive(Deserialize)]
 struct Choice {
     delta: Option<Delta>,
-    finish_reason: Option<String>,
+    /// The outer `None` is a server that does not know the field.
+    #[serde(default, deserialize_with = "present")]
+    finish_reason: Option<Option<String>>,
+    error: Option<IgnoredAny>,
+}
+
+fn present<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Option<String>>, D::Error> {
+    Option::deserialize(field).map(Some)
 }
 
 #[derive(Deserialize)]
 struct Delta {
-    content: Option<String>,
+    content: Option<Said>,
+}
+
+/// Reasoning models may send blocks, of which only some are the answer.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Said {
+    Text(String),
+    Blocks(Vec<Value>),
+}
+
+impl Said {
+    fn into_text(self) -> String {
+        match self {
+            Self::Text(text) => text,
+            Self::Blocks(blocks) => {
+                let texts = blocks.iter().filter(|block| block["type"] == "text");
+                texts.filter_map(|block| block["text"].as_str()).collect()
+            }
+        }
+    }
 }
 
 /// A user message's content: a string, or blocks if there are images.
@@ -62,34 +91,44 @@ impl Backend for OpenAi {
         let request = self.http.post(&["chat", "completions"], &body);
         events(try_stream! {
             let mut frames = Frames::of(http::call(request).await?);
-            let mut answered = false;
+            let (mut answered, mut owes_reason) = (false, false);
             let finish = loop {
-                let frame = frames.next().await?.ok_or(Event::lost(reason::CUT))?;
-                if frame.data.trim() == "[DONE]" {
-                    break "stop".to_owned();
+                let event = frames.next().await?.ok_or(Event::lost(reason::CUT))?;
+                // Servers send `[DONE]` after errors too, some of which are not even events.
+                if event.data.trim() == "[DONE]" {
+                    break if owes_reason { "none" } else { "stop" }.to_owned();
                 }
-                let frame: Frame = http::parse(frame.data)?;
-                if frame.error.is_some() {
+                if event.event == "error" {
+                    break "error".to_owned();
+                }
+                let frame: Frame = http::parse(event.data)?;
+                if frame.error.is_some() || frame.object.as_deref() == Some("error") {
                     break "error".to_owned();
                 }
                 let Some(choice) = frame.choices.into_iter().flatten().next() else { continue };
-                let finish = choice.finish_reason.filter(|reason| !reason.is_empty());
+                owes_reason |= choice.finish_reason.is_some();
+                let finish = choice.finish_reason.flatten().filter(|reason| !reason.is_empty());
                 // A frame that reports an error may carry the error's text as content.
-                let text = choice.delta.and_then(|delta| delta.content);
-                if let Some(text) = text.filter(|_| finish.as_deref() != Some("error")) {
+                if choice.error.is_some() || finish.as_deref() == Some("error") {
+                    break "error".to_owned();
+                }
+                if let Some(text) = choice.delta.and_then(|it| it.content).map(Said::into_text) {
                     answered |= !text.trim().is_empty();
                     yield Event::text(text);
                 }
                 if let Some(finish) = finish {
-                    break finish;
+                    break finish.to_lowercase();
                 }
             };
-            yield match finish.as_str() {
-                "stop" | "eos" | "eos_token" | "end_turn" | "stop_sequence" if answered => Event::Done,
-                "stop" => Event::failed(reason::EMPTY),
-                "length" | "content_filter" => Event::failed(reason::INCOMPLETE),
-                _ => Event::failed(reason::ERROR),
-            };
+            match finish.as_str() {
+                "stop" | "eos" | "eos_token" | "end_turn" | "stop_sequence" if answered => {
+                    yield Event::Output(Chunk { last: true, ..Chunk::text("") });
+                    yield Event::Done;
+                }
+                "stop" => yield Event::failed(reason::EMPTY),
+                "length" | "content_filter" | "none" => yield Event::failed(reason::INCOMPLETE),
+                _ => yield Event::failed(reason::ERROR),
+            }
         })
     }
 

@@ -44,7 +44,9 @@ impl Event {
             Self::Output(chunk) => &chunk.artifact.parts,
             _ => &[],
         };
-        parts.iter().map(|part| part.size() + size_of::<Part>()).sum::<usize>() + size_of::<Entry>()
+        let labels = if let Self::Output(chunk) = self { chunk.artifact.label_size() } else { 0 };
+        let parts: usize = parts.iter().map(|part| part.size() + size_of::<Part>()).sum();
+        parts + labels + size_of::<Entry>()
     }
 }
 

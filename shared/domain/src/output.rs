@@ -33,7 +33,7 @@ impl Chunk {
     pub fn apply_to(&self, artifacts: &mut Vec<Artifact>) {
         let id = &self.artifact.artifact_id;
         match artifacts.iter_mut().rfind(|artifact| artifact.artifact_id == *id) {
-            Some(artifact) if self.append => extend(&mut artifact.parts, &self.artifact.parts),
+            Some(artifact) if self.append => append(artifact, &self.artifact),
             Some(artifact) => artifact.clone_from(&self.artifact),
             None => artifacts.push(self.artifact.clone()),
         }
@@ -43,7 +43,7 @@ impl Chunk {
     pub fn absorb(&mut self, next: &Self) -> bool {
         let continues = next.append && next.artifact.artifact_id == self.artifact.artifact_id;
         if continues {
-            extend(&mut self.artifact.parts, &next.artifact.parts);
+            append(&mut self.artifact, &next.artifact);
             self.last = next.last;
         }
         continues
@@ -59,6 +59,17 @@ pub fn artifacts<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Vec<Artifa
         }
     }
     artifacts
+}
+
+fn append(artifact: &mut Artifact, more: &Artifact) {
+    extend(&mut artifact.parts, &more.parts);
+    artifact.name = more.name.clone().or(artifact.name.take());
+    artifact.description = more.description.clone().or(artifact.description.take());
+    artifact.metadata.extend(more.metadata.clone());
+}
+
+fn has_same_labels(one: &Artifact, other: &Artifact) -> bool {
+    one.name == other.name && one.description == other.description && one.metadata == other.metadata
 }
 
 /// Text that arrives in pieces reads back as one part.
@@ -92,10 +103,8 @@ fn growth(old: &[Part], new: &[Part]) -> Option<Vec<Part>> {
 }
 
 fn size(artifact: &Artifact) -> usize {
-    let labels = artifact.name.iter().chain(&artifact.description).map(String::len);
-    let metadata = artifact.metadata.iter().map(|(key, value)| key.len() + value.as_str().len());
     let long_id = artifact.artifact_id.len().saturating_sub(crate::limits::ID_BYTES);
-    artifact.parts.iter().map(Part::size).chain(labels).chain(metadata).sum::<usize>() + long_id
+    artifact.parts.iter().map(Part::size).sum::<usize>() + artifact.label_size() + long_id
 }
 
 fn only_text(artifact: &Artifact) -> Option<&str> {
@@ -130,12 +139,13 @@ impl Buffer {
     pub fn push(&mut self, mut chunk: Chunk) -> Result<(), Full> {
         let id = &chunk.artifact.artifact_id;
         let known = self.artifacts.iter().rfind(|artifact| artifact.artifact_id == *id);
-        let is_empty = chunk.artifact.parts.iter().all(|part| part.as_bare_text() == Some(""));
+        let is_empty = chunk.artifact.is_blank() && chunk.artifact.label_size() == 0;
         if is_empty && (known.is_none() || chunk.append && !chunk.last) {
             return Ok(());
         }
         // A snapshot or a final text that repeats what is known need not be stored or sent twice.
-        if let Some(known) = known.filter(|_| !chunk.append)
+        if let Some(known) =
+            known.filter(|it| !chunk.append && has_same_labels(it, &chunk.artifact))
             && let Some(added) = growth(&known.parts, &chunk.artifact.parts)
         {
             let can_mark_end =
@@ -277,6 +287,36 @@ mod tests {
             buffer.push(Chunk { last: false, ..Chunk::answer(parts.clone()) }).unwrap();
         }
         assert_eq!(read_back(&buffer.take()), parts);
+    }
+
+    #[test]
+    fn labels_are_kept_whichever_chunk_brings_them() {
+        let named = |text: &str, append| {
+            let mut chunk = Chunk { append, ..Chunk::text(text) };
+            chunk.artifact.name = Some("report.md".to_owned());
+            chunk
+        };
+        for chunks in [
+            [named("", false), Chunk::text("ab")],
+            [Chunk::text("a"), named("b", true)],
+            [Chunk::text("a"), named("ab", false)],
+        ] {
+            let mut buffer = Buffer::over(Vec::new(), 0);
+            chunks.into_iter().for_each(|chunk| buffer.push(chunk).unwrap());
+            let entries =
+                buffer.take().into_iter().map(|event| Entry { at: crate::Time(0), event });
+            assert_eq!(artifacts(&entries.collect::<Vec<_>>()), [named("ab", false).artifact]);
+        }
+    }
+
+    #[test]
+    fn endless_new_labels_come_to_an_end() {
+        let mut buffer = Buffer::over(Vec::new(), 0);
+        assert!((0..100).any(|n| {
+            let mut chunk = Chunk::answer(vec![Part::text("a")]);
+            chunk.artifact.description = Some(format!("{n:03}").repeat(100_000));
+            buffer.push(chunk).is_err()
+        }));
     }
 
     #[test]

@@ -115,6 +115,20 @@ pub struct Artifact {
     pub metadata: Metadata,
 }
 
+impl Artifact {
+    /// Whether its parts say nothing.
+    pub fn is_blank(&self) -> bool {
+        self.parts.iter().all(|part| part.as_bare_text() == Some(""))
+    }
+
+    /// The bytes of its name, description and metadata.
+    pub fn label_size(&self) -> usize {
+        let labels = self.name.iter().chain(&self.description).map(String::len);
+        let metadata = self.metadata.iter().map(|(key, value)| key.len() + value.as_str().len());
+        labels.chain(metadata).sum()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct StatusUpdate {

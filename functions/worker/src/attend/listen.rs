@@ -12,7 +12,7 @@ use super::Attendant;
 
 /// A run's id and a pause's token go in the head, which must stay small.
 const HANDLE_BYTES: usize = 2048;
-const REQUEST_BYTES: usize = 1 << 20;
+const STATUS_BYTES: usize = 1 << 20;
 /// A longer wait for a retry is left to the sweeper, and not paid for by the second.
 const LONGEST_SLEEP: Duration = Duration::from_secs(16);
 
@@ -44,7 +44,12 @@ impl Attendant<'_> {
             Event::Paused(_) | Event::Stopped if stopping => self.finish(Ending::Canceled).await,
             Event::Paused(pause) => self.pause(pause).await,
             Event::Lapsed => self.commit(Draft::answer_missed).await,
-            Event::Done => self.finish(Ending::Completed).await,
+            Event::Done => self.finish(Ending::Completed(Vec::new())).await,
+            Event::DoneSaying(parts) if size(&parts) > STATUS_BYTES => {
+                self.finish(Ending::Failed("The agent's closing message is too large.".to_owned()))
+                    .await
+            }
+            Event::DoneSaying(parts) => self.finish(Ending::Completed(parts)).await,
             Event::Stopped => {
                 self.finish(Ending::Failed("The run was stopped on the agent's side.".to_owned()))
                     .await
@@ -67,8 +72,8 @@ impl Attendant<'_> {
     }
 
     async fn pause(&mut self, Pause { kind, parts, token }: Pause) -> Result<(), UpdateError> {
-        let size: usize = parts.iter().map(|part| part.size() + size_of::<Part>()).sum();
-        if token.len() > HANDLE_BYTES || size > REQUEST_BYTES || self.log.size() > LOG_BYTES {
+        if token.len() > HANDLE_BYTES || size(&parts) > STATUS_BYTES || self.log.size() > LOG_BYTES
+        {
             return self.abort("The agent's requests for input grew too large.").await;
         }
         let timeout = Duration::from_millis(self.agent.approval_timeout_ms);
@@ -114,4 +119,8 @@ impl Attendant<'_> {
         }
         Ok(())
     }
+}
+
+fn size(parts: &[Part]) -> usize {
+    parts.iter().map(|part| part.size() + size_of::<Part>()).sum()
 }

@@ -16,7 +16,7 @@ use url::Url;
 
 use crate::args::{Place, Send, misuse};
 use crate::target::Target;
-use crate::terminal::{Output, Streamed, list};
+use crate::terminal::{self, Output, Streamed, list};
 use crate::views::words;
 
 pub(crate) struct Destination {
@@ -79,7 +79,14 @@ pub(crate) async fn run(place: &Place, options: Send, out: Output) -> Result<()>
     if out.json {
         out.show(&sent, |_| String::new());
     }
-    ensure!(sent.state == "completed", "{}: {}", sent.state, sent.message.unwrap_or_default());
+    match (sent.state, sent.message) {
+        ("completed", Some(words)) if !out.json => terminal::note(words),
+        ("completed", _) => {}
+        (state, message) => {
+            let task = sent.id.map(|id| format!(" (task {id})")).unwrap_or_default();
+            bail!("{state}: {}{task}", message.unwrap_or_default())
+        }
+    }
     Ok(())
 }
 
@@ -93,6 +100,7 @@ impl Destination {
         let scope = agent.map(|agent| format!("agents/{agent}/")).unwrap_or_default();
         let url = format!("{}{scope}a2a/v1", target.own_url());
         let (config, peer) = (target.config().await?, target.inbound_peer(peer).await?);
+        ensure!(config.enabled, "the config says `enabled: false`, so every call is refused");
         let reachable = config.reachable(&peer);
         if let Some(agent) = agent.filter(|agent| !reachable.contains(agent)) {
             bail!("peer {} does not reach {agent}; it reaches {}", peer.name, list(reachable));
@@ -151,6 +159,9 @@ impl Destination {
                 Event::Started(run) => sent.id = backends::a2a_task_id(&run),
                 Event::Output(chunk) => chunk.apply_to(&mut sent.artifacts),
                 Event::Done => sent.state = "completed",
+                Event::DoneSaying(parts) => {
+                    (sent.state, sent.message) = ("completed", Some(words(&parts)))
+                }
                 Event::Paused(pause) => {
                     (sent.state, sent.message) = ("input-required", Some(words(&pause.parts)))
                 }
@@ -159,7 +170,7 @@ impl Destination {
                         ("canceled", Some("The task was canceled.".to_owned()))
                 }
                 Event::Failed(reason) if sent.id.is_none() => bail!(
-                    "{url} took no task: {reason} Check the token (with --url, A2A_TOKEN), and that this is the JSON-RPC endpoint, as in …/a2a/v1."
+                    "{url} took no task: {reason} Check the token (with --url, A2A_TOKEN), and that this is the JSON-RPC endpoint, as in …/a2a/v1. A gateway takes up to 30 s to follow an apply."
                 ),
                 Event::Failed(reason) => (sent.state, sent.message) = ("failed", Some(reason)),
                 Event::Lost(reason) => bail!(reason),

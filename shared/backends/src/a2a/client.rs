@@ -78,6 +78,15 @@ pub(super) fn read(response: impl AsRef<[u8]>) -> Result<Result<StreamEvent, Ref
     }
 }
 
+/// Some agents give a JSON-RPC error an HTTP 4xx. Only one of A2A's own says more than the status.
+fn refusal_in(body: &[u8]) -> Option<Refusal> {
+    use ErrorKind::{InvalidParams, TaskNotCancelable, TaskNotFound};
+    let is_telling = |it: &Refusal| {
+        it.wants_another_way() || it.is(&[InvalidParams, TaskNotCancelable, TaskNotFound])
+    };
+    read(body).ok()?.err().filter(is_telling)
+}
+
 impl Client {
     pub(super) fn request(
         &self,
@@ -105,7 +114,13 @@ impl Client {
         dialect: Dialect,
         params: &Json,
     ) -> Result<Result<Reply, Refusal>, Event> {
-        let response = http::call(self.request(method, dialect, params)).await?;
+        let response = http::send_once(self.request(method, dialect, params)).await?;
+        let status = response.status();
+        if status.is_client_error() {
+            let body = http::body(response).await.unwrap_or_default();
+            return refusal_in(&body).map(Err).ok_or(http::not_accepted(status));
+        }
+        let response = http::accepted(response)?;
         let media_type = response.headers().get(CONTENT_TYPE);
         if !media_type.is_some_and(|it| it.as_bytes().starts_with(b"text/event-stream")) {
             return Ok(read(http::body(response).await?)?.map(|first| Reply { first, rest: None }));
@@ -122,10 +137,12 @@ impl Client {
         dialect: Dialect,
         params: &Json,
     ) -> Result<Result<StreamEvent, Refusal>, Event> {
-        read(
-            http::fetch(|| self.request(method, dialect, params))
-                .await?
-                .ok_or(Event::lost(reason::FORGOTTEN))?,
-        )
+        let answered = http::insist(|| self.request(method, dialect, params)).await?;
+        if answered.is_refusal()
+            && let Some(refusal) = refusal_in(&answered.body)
+        {
+            return Ok(Err(refusal));
+        }
+        read(answered.found()?.ok_or(Event::lost(reason::FORGOTTEN))?)
     }
 }

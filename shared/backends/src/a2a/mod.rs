@@ -7,15 +7,15 @@ use std::sync::Arc;
 
 use async_stream::try_stream;
 use domain::approval::{Decision, Verdict};
-use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
+use futures_util::{StreamExt, stream};
 use protocol::v03::V03;
 use protocol::{Dialect, ErrorKind, Json, Message, Method, Part, Role, StreamEvent};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use self::client::{Client, Refusal, Reply};
-use self::relay::{Relay, Waiting};
+use self::relay::{Relay, Waiting, whole_answer};
 use crate::http::{self, Frames, Http, Pace};
 use crate::{
     Backend, Caller, Event, Events, Resumption, Turn, events, just, reason, started, then,
@@ -104,6 +104,15 @@ impl Downstream {
         }
     }
 
+    /// A stream that does not open with the task, as none does in 0.3, would hide what was missed.
+    async fn subscribe(&self, run: &Run) -> Option<Reply> {
+        if !run.streams || run.dialect == Dialect::V03 {
+            return None;
+        }
+        let reply = self.client.call(Method::Subscribe, run.dialect, &run.id_only()).await;
+        reply.ok()?.ok().filter(|reply| matches!(reply.first, StreamEvent::Task(_)))
+    }
+
     /// Streams while it can, and polls whenever a stream has ended or is refused.
     fn follow(self: Arc<Self>, run: Run, mut relay: Relay, mut reply: Option<Reply>) -> Events {
         events(try_stream! {
@@ -121,9 +130,7 @@ impl Downstream {
                     }
                     pace.wait().await;
                 }
-                if run.streams {
-                    reply = self.client.call(Method::Subscribe, run.dialect, &run.id_only()).await.ok().and_then(Result::ok);
-                }
+                reply = self.subscribe(&run).await;
                 if reply.is_none() {
                     reply = self.get(&run).await?.map(|first| Reply { first, rest: None });
                 }
@@ -205,11 +212,8 @@ impl Backend for Downstream {
                     StreamEvent::ArtifactUpdate(update) => {
                         (update.task_id.clone(), update.context_id.clone())
                     }
-                    StreamEvent::Message(_) => {
-                        return Ok(futures_util::stream::iter(
-                            Relay::default().translate(reply.first),
-                        )
-                        .boxed());
+                    StreamEvent::Message(message) => {
+                        return Ok(stream::iter(whole_answer(message.parts.clone())).boxed());
                     }
                 };
                 let run = Run { id, context, dialect, streams };
@@ -230,6 +234,12 @@ impl Backend for Downstream {
             let (run, waiting): (Run, Waiting) =
                 (http::parse(&resumption.run)?, http::parse(&resumption.token)?);
             let reply = self.answer(&run, &waiting, &resumption).await?;
+            if let Some(Reply { first: StreamEvent::Message(message), .. }) = reply {
+                return Ok(started(
+                    &resumption.run,
+                    stream::iter(whole_answer(message.parts)).boxed(),
+                ));
+            }
             let mut relay = Relay::default();
             relay.answered = reply.is_some().then_some(waiting);
             let first =

@@ -41,18 +41,22 @@ pub(super) struct Relay {
     /// The digest of each artifact as it was in the last snapshot.
     snapshots: BTreeMap<String, String>,
     progress: Vec<Part>,
+    /// The last message that came outside a status.
+    aside: Vec<Part>,
     has_output: bool,
 }
 
 impl Relay {
     pub(super) fn translate(&mut self, event: StreamEvent) -> Vec<Event> {
         match event {
+            // Only its status ends a task.
             StreamEvent::Message(message) => {
-                vec![Event::Output(Chunk::answer(message.parts)), Event::Done]
+                self.aside.clone_from(&message.parts);
+                vec![Event::Progress(message.parts)]
             }
             StreamEvent::StatusUpdate(update) => self.status(update.status),
             StreamEvent::ArtifactUpdate(update) => {
-                self.has_output = true;
+                self.has_output |= !update.artifact.is_blank();
                 self.snapshots.remove(&update.artifact.artifact_id);
                 vec![Event::Output(Chunk {
                     artifact: update.artifact,
@@ -72,7 +76,7 @@ impl Relay {
     }
 
     fn snapshot(&mut self, artifact: Artifact, last: bool) -> Option<Event> {
-        self.has_output = true;
+        self.has_output |= !artifact.is_blank();
         let digest = domain::digest(Json::of(&artifact).as_str());
         let unchanged =
             self.snapshots.insert(artifact.artifact_id.clone(), digest.clone()) == Some(digest);
@@ -92,11 +96,7 @@ impl Relay {
         let parts = status.message.map(|message| message.parts).unwrap_or_default();
         let events = match (status.state, waiting) {
             (state, Some(waiting)) => vec![pause(state, &waiting, parts)],
-            // Some agents put their whole answer in the last status.
-            (State::Completed, _) if !self.has_output && !parts.is_empty() => {
-                vec![Event::Output(Chunk::answer(parts)), Event::Done]
-            }
-            (State::Completed, _) => vec![Event::Done],
+            (State::Completed, _) => self.completion(parts),
             (State::Failed, _) => vec![Event::failed(reason::ERROR)],
             (State::Rejected, _) => vec![Event::failed("The agent rejected the task.")],
             (State::Canceled, _) => vec![Event::Stopped],
@@ -108,6 +108,20 @@ impl Relay {
         };
         lapsed.into_iter().chain(events).collect()
     }
+
+    fn completion(&mut self, parts: Vec<Part>) -> Vec<Event> {
+        let words = if parts.is_empty() { std::mem::take(&mut self.aside) } else { parts };
+        match (words.is_empty(), self.has_output) {
+            (true, _) => vec![Event::Done],
+            (false, true) => vec![Event::DoneSaying(words)],
+            // Some agents put their whole answer in their last words.
+            (false, false) => whole_answer(words),
+        }
+    }
+}
+
+pub(super) fn whole_answer(parts: Vec<Part>) -> Vec<Event> {
+    vec![Event::Output(Chunk::answer(parts)), Event::Done]
 }
 
 fn pause(state: State, waiting: &Waiting, mut parts: Vec<Part>) -> Event {

@@ -41,7 +41,8 @@ pub enum Refusal {
 /// How a task ends. A reason is shown to the peer, so it holds no URL, key or backend body.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Ending {
-    Completed,
+    /// With any closing words of the agent's.
+    Completed(Vec<Part>),
     Canceled,
     Failed(String),
     Rejected(String),
@@ -154,7 +155,7 @@ impl Draft {
             self.lapse(&pause.clone());
         }
         match ending {
-            Ending::Completed => self.say(State::Completed, vec![]),
+            Ending::Completed(parts) => self.say(State::Completed, parts),
             Ending::Canceled => self.say(State::Canceled, vec![]),
             Ending::Failed(reason) => self.say(State::Failed, vec![Part::text(reason)]),
             Ending::Rejected(reason) => self.say(State::Rejected, vec![Part::text(reason)]),
