@@ -16,11 +16,21 @@ async fn parts_become_one_text_with_numbers_unchanged() {
 }
 
 #[tokio::test]
+async fn a_part_reads_the_same_however_its_sender_spells_it() {
+    let gateway = Gateway::with(json!({})).await;
+    let parts = r#"[{"text": "", "url": "", "data": {"\u4e2d": ["\ud83d\ude00\"\\u0041", "\ud83d", 1.0]}}]"#;
+    let body = call("SendMessage", message("", json!({ "parts": "PARTS" }))).to_string();
+    gateway.peer("ann").post(body.replace("\"PARTS\"", parts)).await.bytes().await.unwrap();
+    assert_eq!(gateway.mock.last_run().text, r#"{"中":["😀\"\\u0041","\ud83d",1.0]}"#);
+}
+
+#[tokio::test]
 async fn a_slash_command_is_rejected_and_reaches_no_backend() {
     let gateway = Gateway::with(json!({})).await;
     let ann = gateway.peer("ann");
     for parts in [
         json!([{ "text": "/new" }]),
+        json!([{ "text": "\u{1f}/new" }]),
         json!([{ "text": "\u{feff}\u{a0} \n/new" }]),
         json!([{ "data": 1 }, { "text": "" }, { "text": "/new" }]),
     ] {

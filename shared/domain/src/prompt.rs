@@ -102,9 +102,9 @@ pub fn stand_in(place: usize) -> Part {
     Part { filename, media_type, ..Content::Raw(String::new()).into() }
 }
 
-/// JavaScript's `trim` also drops a byte order mark, so a backend may see past one.
+/// A backend may see past these too: JavaScript trims a byte order mark, and Python some controls.
 fn is_blank(c: char) -> bool {
-    c.is_whitespace() || c == '\u{feff}'
+    c.is_whitespace() || c.is_control() || c == '\u{feff}'
 }
 
 fn label(file: &Part) -> String {

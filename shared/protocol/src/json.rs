@@ -61,8 +61,28 @@ impl<'de> Deserialize<'de> for Json {
         if deepest > MAX_DEPTH {
             return Err(de::Error::custom(format_args!("nested deeper than {MAX_DEPTH} levels")));
         }
+        if text.contains("\\u") {
+            text = without_needless_escapes(&text).map_err(de::Error::custom)?;
+        }
         RawValue::from_string(text).map(Self).map_err(de::Error::custom)
     }
+}
+
+/// Python writes every character beyond ASCII as `\uXXXX`, which is longer, and hard for a model.
+fn without_needless_escapes(mut rest: &str) -> serde_json::Result<String> {
+    let mut plain = String::with_capacity(rest.len());
+    while let Some(start) = rest.find('"') {
+        let reader = &mut serde_json::Deserializer::from_str(&rest[start..]);
+        let literal = <&RawValue>::deserialize(reader)?.get();
+        plain += &rest[..start];
+        match serde_json::from_str::<String>(literal) {
+            Ok(text) => plain += &serde_json::to_string(&text)?,
+            // Half of a surrogate pair has no other spelling.
+            Err(_) => plain += literal,
+        }
+        rest = &rest[start + literal.len()..];
+    }
+    Ok(plain + rest)
 }
 
 /// Reads the parameters of an operation. An error names the field.

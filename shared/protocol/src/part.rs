@@ -23,6 +23,15 @@ pub enum Content {
     Data(Json),
 }
 
+impl Content {
+    fn is_unset(&self) -> bool {
+        match self {
+            Self::Text(text) | Self::Raw(text) | Self::Url(text) => text.is_empty(),
+            Self::Data(data) => data.as_str() == "null",
+        }
+    }
+}
+
 impl Part {
     pub fn text(text: impl Into<String>) -> Self {
         Content::Text(text.into()).into()
@@ -128,15 +137,20 @@ impl TryFrom<AnyPart> for Part {
 
     fn try_from(mut part: AnyPart) -> Result<Self, Self::Error> {
         let file = part.file.unwrap_or_default();
-        let content = if let Some(text) = part.text {
-            Content::Text(text)
-        } else if let Some(raw) = part.raw.or(file.bytes) {
-            Content::Raw(standard_base64(&raw).ok_or("the file's bytes are not base64")?)
-        } else if let Some(url) = part.url.or(file.uri) {
-            Content::Url(url)
-        } else {
-            let data = part.data.ok_or("a part needs text, data, raw or url")?;
-            Content::Data(v03::unwrap_data(data, &mut part.metadata))
+        let offered = [
+            part.text.map(Content::Text),
+            part.raw.or(file.bytes).map(Content::Raw),
+            part.url.or(file.uri).map(Content::Url),
+            part.data.map(Content::Data),
+        ];
+        // Some serializers write out the fields that are not set.
+        let first_set = offered.into_iter().flatten().min_by_key(Content::is_unset);
+        let content = match first_set.ok_or("a part needs text, data, raw or url")? {
+            Content::Raw(raw) => {
+                Content::Raw(standard_base64(&raw).ok_or("the file's bytes are not base64")?)
+            }
+            Content::Data(data) => Content::Data(v03::unwrap_data(data, &mut part.metadata)),
+            content => content,
         };
         Ok(Self {
             content,
