@@ -3,6 +3,7 @@
 INSTALL := tests/interop/install.sh
 OFFLINE := tests/interop/offline.sh
 PYTEST := $(OFFLINE) .tools/runner/bin/pytest
+NEEDS_REGISTRY := tests/interop/test_install.py
 QUICK_TOOLS := runner a2a03 a2a-js hermes sam lambda-python
 SLOW_TOOLS := ministack cargo-lambda langgraph openclaw browser
 PORT ?= 8787
@@ -17,7 +18,8 @@ test: debug
 
 interop: debug
 	$(INSTALL) $(QUICK_TOOLS) $(SLOW_TOOLS)
-	$(PYTEST) --ignore tests/interop/test_soak.py
+	$(PYTEST) --ignore tests/interop/test_soak.py --ignore $(NEEDS_REGISTRY)
+	.tools/runner/bin/pytest $(NEEDS_REGISTRY)
 
 interop-quick: debug
 	$(INSTALL) $(QUICK_TOOLS)

@@ -112,3 +112,17 @@ async fn send_reaches_a_peer_with_its_outbound_token_and_doctor_names_what_is_wr
     assert_eq!(detail("agent openai"), json!([false, "it answers HTTP 404; check the URL"]));
     assert_eq!(detail("task")[0], true);
 }
+
+#[tokio::test]
+async fn removing_a_tenant_stops_its_runs_and_starts_no_other() {
+    let gateway = Gateway::with(json!({})).await;
+    let (ann, context) = (gateway.peer("ann").to("hermes"), json!({ "contextId": "c" }));
+    ann.submit("hold", context.clone()).await;
+    ann.submit("queued", context).await;
+    gateway.mock.run_is(0, "running").await;
+    gateway.json(&["tenant", "remove", "default", "--yes"]).await;
+    assert_eq!(
+        (gateway.mock.last_run().status, gateway.mock.last_run().text),
+        ("stopped", "hold".to_owned())
+    );
+}

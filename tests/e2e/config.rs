@@ -44,6 +44,8 @@ fn a_mistake_is_refused_with_its_place_and_without_its_secret() {
         (agent("backend: 'openai', url: 'https://a.example', model: 'm', timeoutMs: 900000"), "use at most 890000"),
         (agent("backend: 'hermes', apiKey: 'own'"), "agents.a.url: it is missing"),
         (agent("backend: 'hermes'"), "set shared: true"),
+        (agent("backend: 'openclaw', url: 'https://a.example', headers: { Authorization: 'Bearer k' }"), "set allowOwnerTools: true"),
+        (format!("{echo}, peers: {{ p: {{ token: '{{\"token\":\"0123456789abcdefghij\"}}' }} }}"), "peers.p.token: this is a JSON object"),
         (agent("backend: 'openclaw', url: 'https://a.example', apiKey: 'k'"), "set allowOwnerTools: true"),
         ("agents: { a: { backend: 'openclaw', url: 'https://a.example' } }, peers: { p: { mayApprove: ['a'] } }".to_owned(), "peers.p.mayApprove: OpenClaw"),
     ] {

@@ -199,3 +199,20 @@ async fn one_unreadable_secret_locks_out_only_its_own_peer() {
     assert_eq!(ann.with_token("a-wrong-token-that-starts-a-rescan").knock().await, 401);
     assert_eq!((ann.knock().await, gateway.peer("bob").knock().await), (200, 503));
 }
+
+#[tokio::test]
+async fn a_token_that_another_peer_still_holds_is_refused() {
+    let gateway = Gateway::with(json!({})).await;
+    let issued = gateway.peer("bob").token;
+    gateway.apply("default", with_ann(&gateway, Some(json!({ "token": CHOSEN })))).await;
+    for (token, holder) in [(CHOSEN, "ann"), (&issued, "bob")] {
+        let mut config = gateway.usual();
+        config["peers"]["zed"] = json!({ "token": token });
+        std::fs::write(gateway.folder.path().join("shared.json5"), config.to_string()).unwrap();
+        let complaint = gateway.run(&["apply", "shared.json5"]).await.unwrap_err();
+        assert!(
+            complaint.contains(&format!("peers.zed.token: {holder} has the same")),
+            "{complaint}"
+        );
+    }
+}

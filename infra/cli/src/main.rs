@@ -66,6 +66,6 @@ async fn operate(target: Target, command: OperatorCommand, out: Output) -> Resul
         OperatorCommand::Tasks(command) => tasks::run(&target, command, out).await,
         OperatorCommand::Approvals(command) => approvals::run(&target, command, out).await,
         OperatorCommand::Doctor { peer } => doctor::run(&target, peer, out).await,
-        OperatorCommand::Console { port } => console::run(target, port).await,
+        OperatorCommand::Console { port } => console::run(target, port, out).await,
     }
 }

@@ -34,6 +34,8 @@ impl Token {
             Some("a token needs at least 20 characters")
         } else if self.0.starts_with("${") {
             Some("this is a placeholder, not a token")
+        } else if self.0.starts_with('{') && self.0.ends_with('}') && self.0.contains('"') {
+            Some("this is a JSON object, not a token")
         } else if !self.0.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ') {
             Some("a token must be printable ASCII, to fit in a header")
         } else {

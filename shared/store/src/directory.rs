@@ -1,6 +1,6 @@
 //! Tenants, their peers, and which peer a token's digest belongs to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -71,6 +71,19 @@ impl Store {
             self.table.write(vec![Write::Delete(key, Expect::Anything)]).await?;
         }
         Ok(())
+    }
+
+    /// The backend keys that an apply set out to delete, and may not have.
+    pub async fn retired_keys(&self, tenant: &Tenant) -> Result<BTreeSet<String>, Error> {
+        Ok(self.read(&keys::retired_keys(tenant)).await?.unwrap_or_default())
+    }
+
+    pub async fn put_retired_keys(&self, tenant: &Tenant, names: &[String]) -> Result<(), Error> {
+        let key = keys::retired_keys(tenant);
+        match names {
+            [] => self.table.write(vec![Write::Delete(key, Expect::Anything)]).await,
+            names => self.overwrite(key, &names).await,
+        }
     }
 
     pub async fn peer(&self, tenant: &Tenant, name: &PeerName) -> Result<Option<Peer>, Error> {

@@ -76,6 +76,10 @@ pub(crate) fn config(tenant: &Tenant) -> Key {
     key(CONFIGS.to_owned(), tenant)
 }
 
+pub(crate) fn retired_keys(tenant: &Tenant) -> Key {
+    key(format!("retired/{tenant}"), "keys")
+}
+
 pub(crate) fn peers(tenant: &Tenant) -> String {
     format!("peers/{tenant}")
 }

@@ -197,12 +197,14 @@ impl Exchange {
         message: Message,
     ) -> Result<impl FnMut(&mut Draft) -> Result<(), Refusal> + use<>, Error> {
         let (task, peer) = (&log.task, &self.call.peer);
-        let may_answer =
-            task.pending_approval().is_none() || peer.settings.may_approve.contains(&task.agent);
-        if task.state != State::InputRequired || !may_answer {
+        if task.state != State::InputRequired {
             let refusal =
                 if task.state.is_terminal() { Refusal::Ended } else { Refusal::NotWaiting };
             return Err(refused(refusal.into()));
+        }
+        if task.pending_approval().is_some() && !peer.settings.may_approve.contains(&task.agent) {
+            return Err(ErrorKind::UnsupportedOperation
+                .because("This peer may no longer approve; the operator decides"));
         }
         let verdict = task.pending_approval().map(|_| Verdict::of(&message)).transpose()?;
         let still_open = peer.route(&task.context, Some(&task.agent));

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use domain::PeerName;
 use domain::config::{Peer, TenantConfig};
 use domain::token::{PeerSecret, Token};
@@ -90,8 +90,9 @@ pub(crate) async fn apply(target: &Target, desired: Desired, dry_run: bool) -> R
         return Ok(applied);
     }
     let (store, tenant) = (&target.store, &target.tenant);
-    // Only the records know these keys, so the keys go before the records change.
-    remove_keys(target, plan.stale_keys).await?;
+    if !plan.stale_keys.is_empty() {
+        store.put_retired_keys(tenant, &plan.stale_keys).await?;
+    }
     each("Removing peers", plan.removed, |peer| async move { remove_peer(target, &peer).await })
         .await?;
     each("Storing keys", plan.keys, |(name, key)| async move {
@@ -113,6 +114,7 @@ pub(crate) async fn apply(target: &Target, desired: Desired, dry_run: bool) -> R
     let cut_short =
         "some peers are stored; run `apply` again, and get their tokens with `peer token NAME`";
     applied.tokens = issued.await.context(cut_short)?.into_iter().flatten().collect();
+    remove_keys(target, plan.stale_keys).await.context(cut_short)?;
     Ok(applied)
 }
 
@@ -123,15 +125,28 @@ pub(crate) async fn remove_peer(target: &Target, peer: &Peer) -> Result<()> {
 }
 
 pub(crate) async fn remove_keys(target: &Target, names: Vec<String>) -> Result<()> {
+    if names.is_empty() {
+        return Ok(());
+    }
     let remove = |name: String| async move {
         Ok(target.store.secrets.delete(&backend_secret(&target.tenant, &name)).await?)
     };
-    each("Removing keys", names, remove).await.map(drop)
+    each("Removing keys", names, remove).await?;
+    Ok(target.store.put_retired_keys(&target.tenant, &[]).await?)
 }
 
-pub(crate) fn key_names(config: &TenantConfig, peers: &[Peer]) -> BTreeSet<String> {
+/// Every backend key that the tenant may have in Secrets Manager.
+pub(crate) async fn key_names(
+    target: &Target,
+    config: &TenantConfig,
+    peers: &[Peer],
+) -> Result<Vec<String>> {
+    let mut names = target.store.retired_keys(&target.tenant).await?;
     let of_agents = config.agents.values().flat_map(|agent| agent.key.iter().chain(&agent.headers));
-    of_agents.chain(peers.iter().flat_map(|peer| &peer.settings.outbound_key)).cloned().collect()
+    names.extend(
+        of_agents.chain(peers.iter().flat_map(|peer| &peer.settings.outbound_key)).cloned(),
+    );
+    Ok(names.into_iter().collect())
 }
 
 async fn plan(target: &Target, desired: Desired) -> Result<Plan> {
@@ -150,8 +165,10 @@ async fn plan(target: &Target, desired: Desired) -> Result<Plan> {
     config.revision = store.now().0.max(before.revision + 1);
 
     let existing = store.peers(tenant).await?;
-    let stale_keys =
-        key_names(&before, &existing).into_iter().filter(|name| !keys.contains_key(name)).collect();
+    let mut stale_keys = key_names(target, &before, &existing).await?;
+    stale_keys.retain(|name| !keys.contains_key(name));
+    changes
+        .extend(stale_keys.iter().map(|name| format!("- secret {}", backend_secret(tenant, name))));
     let compare = |(name, key): (String, Token)| async move {
         let stored = store.secrets.get(&backend_secret(tenant, &name)).await?;
         Ok((stored.as_deref() != Some(key.reveal())).then_some((name, key)))
@@ -166,10 +183,13 @@ async fn plan(target: &Target, desired: Desired) -> Result<Plan> {
 
     let mut existing: BTreeMap<_, _> =
         existing.into_iter().map(|peer| (peer.name.clone(), peer)).collect();
-    let mut peers = Vec::new();
+    let (mut peers, mut keeping_tokens) = (Vec::new(), BTreeSet::new());
     for (name, wanted) in wanted {
         let old = existing.remove(&name);
         let mut change = peer_change(target, name, wanted, old.as_ref());
+        if matches!(change.token, TokenChange::Keep) {
+            keeping_tokens.insert(change.peer.name.clone());
+        }
         let described = describe(
             &format!("peer {}", change.peer.name),
             old.map(|old| json!(old)),
@@ -181,8 +201,29 @@ async fn plan(target: &Target, desired: Desired) -> Result<Plan> {
             peers.push(change);
         }
     }
+    let unshared = |change| ensure_unshared(target, change, &keeping_tokens);
+    each("", peers.iter().collect(), unshared).await?;
     changes.extend(existing.keys().map(|name| format!("- peer {name}")));
     Ok(Plan { config, changes, keys, stale_keys, peers, removed: existing.into_values().collect() })
+}
+
+/// The file's tokens differ from each other, but one may be in another peer's secret already.
+async fn ensure_unshared(
+    target: &Target,
+    change: &PeerChange,
+    keeping_tokens: &BTreeSet<PeerName>,
+) -> Result<()> {
+    let TokenChange::Set(token) = &change.token else { return Ok(()) };
+    let recorded = target.store.token_owner(&target.tenant, token).await?.map(|owner| owner.peer);
+    for other in recorded.into_iter().chain(token.named_peer()) {
+        ensure!(
+            !keeping_tokens.contains(&other)
+                || !target.secret(&other).await?.accepts(token, target.store.now()),
+            "peers.{}.token: {other} has the same token; choose another, or end that one with `a2a-gateway peer rotate {other} --now`",
+            change.peer.name
+        );
+    }
+    Ok(())
 }
 
 /// Only a `token` that differs from the last one applied replaces the secret, so applying the same

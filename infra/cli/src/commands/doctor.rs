@@ -66,6 +66,7 @@ pub(crate) async fn run(target: &Target, peer: Option<PeerName>, out: Output) ->
 
 impl Doctor<'_> {
     async fn card(&self, config: &TenantConfig) -> Result<String> {
+        ensure!(config.enabled, "the config says `enabled: false`, so there is no card");
         let url = format!("{}.well-known/agent-card.json", self.base_url);
         let advice = match config.advertised_url {
             Some(_) => "check that advertisedUrl leads to this gateway",

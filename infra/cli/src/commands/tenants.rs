@@ -2,13 +2,15 @@ use std::io::IsTerminal;
 
 use anyhow::{Result, ensure};
 use domain::{AgentId, Tenant};
+use protocol::State;
 use serde::Serialize;
 use serde_json::json;
 
 use super::apply;
-use crate::args::TenantCommand;
+use crate::args::{TaskFilter, TenantCommand};
 use crate::target::{Target, each};
 use crate::terminal::{self, Output, list, table};
+use crate::views::TaskRow;
 
 #[derive(Serialize)]
 struct Row {
@@ -42,8 +44,8 @@ pub(crate) async fn run(target: Target, command: TenantCommand, out: Output) -> 
             if !yes {
                 confirm(&target.tenant, peers.len())?;
             }
-            apply::remove_keys(target, apply::key_names(&config, &peers).into_iter().collect())
-                .await?;
+            cancel_unfinished(target).await?;
+            apply::remove_keys(target, apply::key_names(target, &config, &peers).await?).await?;
             each(
                 "Removing peers",
                 peers,
@@ -59,13 +61,29 @@ pub(crate) async fn run(target: Target, command: TenantCommand, out: Output) -> 
     Ok(())
 }
 
+/// Without the tenant's agents and keys, nobody could stop these runs.
+async fn cancel_unfinished(target: &Target) -> Result<()> {
+    // Queued tasks go first, or each would start as the one ahead of it stops.
+    for state in [State::Submitted, State::Working, State::InputRequired] {
+        let filter = TaskFilter { peer: None, state: Some(state), limit: Some(u16::MAX) };
+        let cancel = |task: TaskRow| async move {
+            if let Err(error) = target.cancel(task.id).await {
+                terminal::note(format!("task {} was not canceled: {error:#}", task.id));
+            }
+            Ok(())
+        };
+        each("Canceling tasks", target.tasks(&filter).await?, cancel).await?;
+    }
+    Ok(())
+}
+
 fn confirm(tenant: &Tenant, peers: usize) -> Result<()> {
     ensure!(
         std::io::stdin().is_terminal(),
-        "this removes {tenant} and its peers; add --yes to go ahead"
+        "this removes {tenant} and its peers, and cancels its tasks; add --yes to go ahead"
     );
     terminal::note(format!(
-        "This removes {tenant} and its peers ({peers}). Type its name to go ahead:"
+        "This removes {tenant} and its peers ({peers}), and cancels its tasks. Type its name to go ahead:"
     ));
     let typed = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
     ensure!(typed.trim() == tenant.as_str(), "nothing was removed");

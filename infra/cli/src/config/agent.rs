@@ -194,10 +194,16 @@ fn backend(
         },
         Kind::Hermes => Backend::Hermes { url: url()?, model, instructions },
         Kind::OpenClaw => {
+            let is_bearer = |(name, value): (&String, &Token)| {
+                name.eq_ignore_ascii_case("authorization")
+                    && value.reveal().to_lowercase().starts_with("bearer ")
+            };
+            let has_token =
+                settings.api_key.is_some() || settings.headers.iter().flatten().any(is_bearer);
             ensure!(
-                settings.api_key.is_none() || settings.allow_owner_tools == Some(true),
+                !has_token || settings.allow_owner_tools == Some(true),
                 "apiKey: OpenClaw's gateway token makes every peer its owner, with all of its tools. Safe set-ups: \
-                 its trusted-proxy mode, with `headers` and no apiKey; or backend: \"a2a\" to its A2A channel. \
+                 its trusted-proxy mode, with `headers` and no bearer token; or backend: \"a2a\" to its A2A channel. \
                  To accept the risk, set allowOwnerTools: true"
             );
             Backend::OpenClaw { url: url()?, agent, instructions }

@@ -18,8 +18,9 @@ use http::header::{
 use http::{HeaderName, StatusCode};
 use subtle::ConstantTimeEq;
 
+use crate::dev;
 use crate::target::Target;
-use crate::{dev, terminal};
+use crate::terminal::{self, Output};
 
 const HARDENING: [(HeaderName, &str); 4] = [
     (
@@ -36,12 +37,13 @@ struct Door {
     secret: String,
 }
 
-pub(crate) async fn run(target: Target, port: u16) -> Result<()> {
+pub(crate) async fn run(target: Target, port: u16, out: Output) -> Result<()> {
     let listener = dev::listen(port).await?;
     let port = listener.local_addr()?.port();
     let secret = format!("{:032x}{:032x}", target.store.random(), target.store.random());
     // A fragment is never sent to a server, so it stays out of logs.
-    terminal::line(format!("http://127.0.0.1:{port}/#{secret}"));
+    let url = format!("http://127.0.0.1:{port}/#{secret}");
+    out.show(&serde_json::json!({ "url": url }), |_| url.clone());
     terminal::note("Open that address. It works until you stop this command.");
 
     let file = |media_type: &'static str, text: &'static str| {
