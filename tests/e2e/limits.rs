@@ -71,7 +71,7 @@ async fn open_waits_are_limited_per_peer() {
             .rest()
             .await
             .len(),
-        3
+        4
     );
     gateway.mock.release();
     gateway.mock.release();

@@ -133,7 +133,8 @@ pub(crate) async fn insist(request: impl Fn() -> RequestBuilder) -> Result<Answe
     let mut pace = Pace::default();
     loop {
         if let Ok(response) = send_once(request().timeout(READ_TIMEOUT)).await
-            && let status @ (..408 | 409..500) = response.status().as_u16()
+            && let status @ 0..500 = response.status().as_u16()
+            && status != 408
         {
             match body(response).await {
                 Err(Cut::Connection) => {}
