@@ -63,23 +63,16 @@ async fn open_waits_are_limited_per_peer() {
         429
     );
     assert_eq!(state(&ann.send("hold", json!({})).await), "WORKING");
-    assert_eq!(
-        gateway
-            .peer("bob")
-            .stream("SendStreamingMessage", message("x", json!({})))
-            .await
-            .rest()
-            .await
-            .len(),
-        4
-    );
+    let streams_to_the_end = async |peer: &Peer| {
+        let events =
+            peer.stream("SendStreamingMessage", message("x", json!({}))).await.rest().await;
+        assert_eq!(state(&events.last().unwrap().1["statusUpdate"]), "COMPLETED");
+    };
+    streams_to_the_end(&gateway.peer("bob")).await;
     gateway.mock.release();
     gateway.mock.release();
     open.rest().await;
-    assert_eq!(
-        ann.stream("SendStreamingMessage", message("x", json!({}))).await.rest().await.len(),
-        3
-    );
+    streams_to_the_end(&ann).await;
     assert!(gateway.mock.seen().runs.iter().all(|run| run.text != "refused"));
 }
 
