@@ -8,8 +8,8 @@ use domain::output::Chunk;
 use domain::prompt::Prompt;
 use futures_util::future::BoxFuture;
 use protocol::Content;
+use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
 use crate::http::{self, Frames, Http};
@@ -32,13 +32,9 @@ struct Frame {
 struct Choice {
     delta: Option<Delta>,
     /// The outer `None` is a server that does not know the field.
-    #[serde(default, deserialize_with = "present")]
+    #[serde(default, deserialize_with = "protocol::present")]
     finish_reason: Option<Option<String>>,
     error: Option<IgnoredAny>,
-}
-
-fn present<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Option<String>>, D::Error> {
-    Option::deserialize(field).map(Some)
 }
 
 #[derive(Deserialize)]

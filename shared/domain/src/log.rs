@@ -45,8 +45,7 @@ impl Event {
             _ => &[],
         };
         let labels = if let Self::Output(chunk) = self { chunk.artifact.label_size() } else { 0 };
-        let parts: usize = parts.iter().map(|part| part.size() + size_of::<Part>()).sum();
-        parts + labels + size_of::<Entry>()
+        Part::memory(parts) + labels + size_of::<Entry>()
     }
 }
 

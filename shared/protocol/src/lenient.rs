@@ -15,7 +15,7 @@ pub(crate) fn non_empty<'de, D: Deserializer<'de>>(d: D) -> Result<Option<String
 }
 
 /// Unlike `Option`'s own reading, this keeps a `null` as a value.
-pub(crate) fn present<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
+pub fn present<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
 where
     D: Deserializer<'de>,
     T: Deserialize<'de>,

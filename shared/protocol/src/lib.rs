@@ -18,6 +18,7 @@ mod tests;
 
 pub use error::{Error, ErrorKind};
 pub use json::{Json, Metadata, decode};
+pub use lenient::present;
 pub use message::{Message, Role};
 pub use part::{Content, Part};
 pub use push::{Authentication, PushConfig, PushConfigList, PushConfigRef};

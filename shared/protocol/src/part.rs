@@ -71,10 +71,18 @@ impl Part {
             Content::Text(text) | Content::Raw(text) | Content::Url(text) => text.len(),
             Content::Data(data) => data.as_str().len(),
         };
-        let labels = self.filename.iter().chain(&self.media_type).map(String::len);
-        let metadata = self.metadata.iter().map(|(key, value)| key.len() + value.as_str().len());
-        content + labels.chain(metadata).sum::<usize>()
+        content + label_size([&self.filename, &self.media_type], &self.metadata)
     }
+
+    /// Roughly the memory that `parts` take, which is never nothing, even for empty ones.
+    pub fn memory(parts: &[Self]) -> usize {
+        parts.iter().map(|part| part.size() + size_of::<Self>()).sum()
+    }
+}
+
+pub(crate) fn label_size(labels: [&Option<String>; 2], metadata: &Metadata) -> usize {
+    let metadata = metadata.iter().map(|(key, value)| key.len() + value.as_str().len());
+    labels.into_iter().flatten().map(String::len).chain(metadata).sum()
 }
 
 impl From<Content> for Part {

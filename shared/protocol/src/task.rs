@@ -123,9 +123,7 @@ impl Artifact {
 
     /// The bytes of its name, description and metadata.
     pub fn label_size(&self) -> usize {
-        let labels = self.name.iter().chain(&self.description).map(String::len);
-        let metadata = self.metadata.iter().map(|(key, value)| key.len() + value.as_str().len());
-        labels.chain(metadata).sum()
+        crate::part::label_size([&self.name, &self.description], &self.metadata)
     }
 }
 

@@ -45,7 +45,7 @@ impl Attendant<'_> {
             Event::Paused(pause) => self.pause(pause).await,
             Event::Lapsed => self.commit(Draft::answer_missed).await,
             Event::Done => self.finish(Ending::Completed(Vec::new())).await,
-            Event::DoneSaying(parts) if size(&parts) > STATUS_BYTES => {
+            Event::DoneSaying(parts) if Part::memory(&parts) > STATUS_BYTES => {
                 self.finish(Ending::Failed("The agent's closing message is too large.".to_owned()))
                     .await
             }
@@ -72,7 +72,9 @@ impl Attendant<'_> {
     }
 
     async fn pause(&mut self, Pause { kind, parts, token }: Pause) -> Result<(), UpdateError> {
-        if token.len() > HANDLE_BYTES || size(&parts) > STATUS_BYTES || self.log.size() > LOG_BYTES
+        if token.len() > HANDLE_BYTES
+            || Part::memory(&parts) > STATUS_BYTES
+            || self.log.size() > LOG_BYTES
         {
             return self.abort("The agent's requests for input grew too large.").await;
         }
@@ -119,8 +121,4 @@ impl Attendant<'_> {
         }
         Ok(())
     }
-}
-
-fn size(parts: &[Part]) -> usize {
-    parts.iter().map(|part| part.size() + size_of::<Part>()).sum()
 }
