@@ -31,7 +31,12 @@ def config(server):
     return {
         "defaultAgent": "graph",
         "agents": {"graph": graph, "curious": graph | {"pauses": "questions"}},
-        "peers": {"plain": {}, "trusted": {"mayApprove": ["graph"]}, "asked": {}},
+        "peers": {
+            "plain": {},
+            "live": {"stream": "tokens"},
+            "trusted": {"mayApprove": ["graph"]},
+            "asked": {},
+        },
         "bindings": [{"peer": "asked", "agent": "curious"}],
     }
 
@@ -58,7 +63,7 @@ def decide_as_peer(gw, task, verdict):
 
 
 def test_tokens_are_streamed(gw):
-    events = list(stream(gw, "plain", "count 12"))
+    events = list(stream(gw, "live", "count 12"))
 
     assert sum("artifactUpdate" in event for event in events) > 2
     assert streamed_answer(events) == counted(12)
@@ -130,14 +135,14 @@ def test_parallel_interrupts_are_asked_one_at_a_time(gw):
 
 
 def test_cancel_stops_a_running_graph(gw, server):
-    task = gw.send("plain", "count 1000", wait=False)
-    eventually(lambda: answer(gw.task("plain", task["id"], "WORKING")), "the first token")
+    task = gw.send("live", "count 1000", wait=False)
+    eventually(lambda: answer(gw.task("live", task["id"], "WORKING")), "the first token")
 
-    canceled = gw.rpc("plain", "CancelTask", {"id": task["id"]})["result"]
+    canceled = gw.rpc("live", "CancelTask", {"id": task["id"]})["result"]
 
     assert state(canceled) == "CANCELED"
-    assert [run["status"] for run in server.newest_runs()] == ["interrupted"]
-    after = gw.send("plain", "recall", contextId=task["contextId"])
+    assert server.newest_runs() == ["interrupted"]
+    after = gw.send("live", "recall", contextId=task["contextId"])
     assert answer(after) == "count 1000 | recall"
 
 
@@ -153,30 +158,33 @@ def test_cancel_of_a_paused_task_never_resumes_the_graph(gw, server):
     assert len(server.newest_runs()) == 2
 
 
-def test_an_exception_fails_the_task_without_its_words(gw):
+def test_an_exception_fails_the_task_and_only_the_operator_reads_its_words(gw):
     task = gw.send("plain", "fail")
 
     assert (state(task), status_text(task)) == ("FAILED", "The agent reported an error.")
     assert "private" not in json.dumps(task)
+    failure = gw.cli("tasks", "show", task["id"])["failure"]
+    assert "the graph's private words" in failure["message"]
 
 
 def test_a_run_outlives_its_workers_and_completes_once(tmp_path, server):
     with gateway(tmp_path, config(server), "--worker-timeout", "8") as gw:
-        task = gw.send("plain", "count 100", wait=False)
+        task = gw.send("live", "count 100", wait=False)
         seen = []
 
         def completed():
-            seen.append(gw.rpc("plain", "GetTask", {"id": task["id"]})["result"])
+            seen.append(gw.rpc("live", "GetTask", {"id": task["id"]})["result"])
             return state(seen[-1]) != "WORKING"
 
         eventually(completed, "the run to end")
         workers = [call for call in gw.host("invocations") if "worker" in call["function"]]
 
     assert (state(seen[-1]), answer(seen[-1])) == ("COMPLETED", counted(100))
+    assert any(map(answer, seen[:-1]))
     assert [text for text in map(answer, seen) if not counted(100).startswith(text)] == []
     assert len(workers) >= 3
     assert all(call["ok"] for call in workers)
-    assert [run["status"] for run in server.newest_runs()] == ["success"]
+    assert server.newest_runs() == ["success"]
 
 
 def test_doctor_reaches_the_server(gw):
