@@ -18,9 +18,13 @@ pub(super) fn read(path: &Path) -> Result<String> {
 }
 
 pub(super) fn parse(source: &str) -> Result<Value> {
-    let Unambiguous(value) = json5::from_str(source).context("not valid JSON5")?;
+    let value = parse_any(source)?;
     ensure!(value.is_object(), "expected an object, in {{ }}");
     Ok(value)
+}
+
+pub(super) fn parse_any(source: &str) -> Result<Value> {
+    json5::from_str(source).map(|Unambiguous(value)| value).context("not valid JSON5")
 }
 
 pub(super) fn typed(value: Value) -> Result<File> {
