@@ -86,7 +86,7 @@ class Handler(BaseHTTPRequestHandler):
                 self.hermes(self.runs[run])
             case ["langgraph", "threads", _, "runs", _]:
                 self.reply({"status": "success"})
-            case ["langgraph", "threads", thread]:
+            case ["langgraph", "threads", thread, "state"]:
                 said = {"type": "ai", "content": self.runs[thread].output}
                 self.reply({"values": {"messages": [said]}})
             case ["crewai", "status", run]:
@@ -157,6 +157,7 @@ def config(origin: str) -> dict[str, Any]:
         # The limiter's cost is measured, but it refuses nothing.
         "rateLimitPerMinute": 100_000,
         "maxOpenWaits": 200,
+        "stream": "tokens",
         "defaultAgent": "openai",
         "agents": agents,
         "peers": {

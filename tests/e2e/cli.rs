@@ -28,6 +28,13 @@ async fn dev_serves_what_it_prints_and_keeps_its_data() {
     assert_eq!((state(&task), &*answer(&task)), ("COMPLETED", "Hello"));
     assert!(run(&["dev", "--port", "0"]).unwrap_err().contains("another `dev`"));
 
+    for megabytes in [5, 9] {
+        let request = http.post(curl.split(' ').nth(1).unwrap()).header(name, bearer);
+        let response = request.body(vec![b' '; megabytes << 20]).send().await.unwrap();
+        assert_eq!(response.status(), 413);
+        assert_eq!(response.json::<Value>().await.unwrap()["error"]["code"], -32000);
+    }
+
     let data = folder.path().join(".a2a-gateway");
     for file in std::fs::read_dir(&data).unwrap().map(Result::unwrap) {
         let about = file.metadata().unwrap();
@@ -109,8 +116,29 @@ async fn send_reaches_a_peer_with_its_outbound_token_and_doctor_names_what_is_wr
     };
     assert_eq!(output.status.code(), Some(1));
     assert_eq!(detail("agent lambda"), json!([true, "the worker reaches it"]));
-    assert_eq!(detail("agent openai"), json!([false, "it answers HTTP 404; check the URL"]));
+    assert_eq!(detail("agent hermes"), json!([false, "check the URL (HTTP 404)"]));
     assert_eq!(detail("task")[0], true);
+}
+
+#[tokio::test]
+async fn the_operator_reads_why_an_agent_failed() {
+    let server = Playback::start(|_, _| (401, json!({ "error": { "code": "bad_key", "message": format!("{WORDS}\u{1b}[2J {SECRET}") } }).to_string())).await;
+    let gateway = server.behind(json!({ "backend": "openai", "model": "m" })).await;
+    let said = format!(r"HTTP 401: bad_key: {WORDS}\u{{1b}}[2J [hidden]");
+    let task = gateway.peer("ann").send("hi", json!({})).await;
+    assert!(
+        gateway
+            .run(&["tasks", "show", task["id"].as_str().unwrap()])
+            .await
+            .unwrap()
+            .contains(&said)
+    );
+    assert!(gateway.run(&["send", "hi"]).await.unwrap_err().contains(&said));
+    let report =
+        tokio::process::Command::from(gateway.command(&["doctor"])).output().await.unwrap();
+    let report = String::from_utf8(report.stdout).unwrap();
+    assert_eq!(report.matches(&said).count(), 2, "{report}");
+    assert!(gateway.process.log().contains(r#""status":401,"code":"bad_key""#));
 }
 
 #[tokio::test]

@@ -42,6 +42,13 @@ fn a_mistake_is_refused_with_its_place_and_without_its_secret() {
         (agent("backend: 'echo', model: 'm'"), "agents.a.model: the echo backend has no such setting"),
         (agent("backend: 'openai', url: 'http://a.example', model: 'm'"), "agents.a.url: plain HTTP"),
         (agent("backend: 'openai', url: 'https://a.example', model: 'm', timeoutMs: 900000"), "use at most 890000"),
+        (agent("backend: 'openai', url: 'https://a.example', model: 'm', body: { stream: false }"), "agents.a.body.stream: the gateway writes"),
+        (agent("backend: 'lambda', function: 'f', historyTurns: 51"), "agents.a.historyTurns: use 0 to 50"),
+        (agent("backend: 'a2a', url: 'https://a.example', forward: ['token']"), "agents.a.forward[0]: unknown variant"),
+        (agent("backend: 'a2a', url: 'https://a.example', peer: 'p'"), "agents.a.peer: it gives the URL"),
+        (agent("backend: 'a2a', url: 'https://a.example/.well-known/agent-card.json'"), "agents.a.url: this is the address of a card"),
+        (agent("backend: 'crewai', url: 'https://a.example', inputs: { message: 'x' }"), "agents.a.inputs.message: this input takes"),
+        ("stream: true".to_owned(), "stream: expected"),
         (agent("backend: 'hermes', apiKey: 'own'"), "agents.a.url: it is missing"),
         (agent("backend: 'hermes'"), "set shared: true"),
         (agent("backend: 'openclaw', url: 'https://a.example', headers: { Authorization: 'Bearer k' }"), "set allowOwnerTools: true"),
@@ -125,6 +132,91 @@ fn openclaws_settings_are_carried_over_or_listed() {
     let carried =
         ["name", "defaultAgent", "exposeAgents", "rateLimitPerMinute"].map(|key| &settings[key]);
     assert_eq!(json!(carried), json!(["Front desk", "main", ["main"], 0]));
+}
+
+/// Imports `openclaw.json` from a folder with these files, and gives the agent that peer `p` gets.
+fn imported_agent(files: &[(&str, Value)]) -> Result<Value, String> {
+    let folder = TempDir::new().unwrap();
+    std::fs::create_dir(folder.path().join("sub")).unwrap();
+    for (name, content) in files {
+        std::fs::write(folder.path().join(name), content.to_string()).unwrap();
+    }
+    let import = stdout(
+        cli(folder.path())
+            .args(["import-openclaw", "openclaw.json"])
+            .env("AGENT", "b")
+            .output()
+            .unwrap(),
+    )?;
+    let checked = run("check", import)?;
+    let agent = &checked["settings"]["agents"][checked["peers"]["p"]["agent"].as_str().unwrap()];
+    Ok(agent["backend"]["openclaw"]["agent"].clone())
+}
+
+fn openclaw_with(more: Value) -> (&'static str, Value) {
+    let entries = json!({ "a": { "default": true }, "b": {}, "b-c": {}, "_x": {} });
+    let base = json!({ "agents": { "entries": entries }, "channels": { "a2a": { "peers": { "p": {} } } } });
+    ("openclaw.json", merged(base, more))
+}
+
+fn binding(agent: &str, more: Value) -> Value {
+    let rule = json!({ "channel": "a2a", "peer": { "kind": "direct", "id": "p" } });
+    json!({ "agentId": agent, "match": merged(rule, more) })
+}
+
+#[test]
+fn an_import_routes_each_peer_as_openclaw_does() {
+    let bound = |agent, more| json!({ "bindings": [binding(agent, more)] });
+    let system = |ownership: Value| json!({ "agents": { "ownership": ownership, "entries": { "a": { "default": ownership.is_null() }, "b": {} }, "defaults": { "systemAgent": { "agentId": "b" } } } });
+    for (settings, expected) in [
+        (system(Value::Null), "a"),
+        (system(json!("explicit")), "b"),
+        (json!({ "bindings": [merged(binding("b", json!({})), json!({ "type": "acp" }))] }), "a"),
+        (bound("b", json!({ "guildId": "1" })), "a"),
+        (bound("b", json!({ "peer": null, "roles": ["r"] })), "a"),
+        (bound("b", json!({ "peer": { "kind": "direct" } })), "a"),
+        (bound("b", json!({ "channel": " A2A ", "accountId": " Default" })), "b"),
+        (bound("${AGENT}", json!({})), "b"),
+        (bound("B C", json!({})), "b-c"),
+        (bound("main", json!({})), "main"),
+        (bound("_x", json!({})), "_x"),
+    ] {
+        assert_eq!(
+            imported_agent(&[openclaw_with(settings.clone())]),
+            Ok(json!(expected)),
+            "{settings}"
+        );
+    }
+    let unset = imported_agent(&[openclaw_with(bound("${UNSET}", json!({})))]);
+    assert!(unset.unwrap_err().contains("bindings[0]: the environment variable UNSET"));
+}
+
+#[test]
+fn an_import_reads_included_files() {
+    let include = |names: Value| json!({ "$include": names });
+    let import = |settings: Value| {
+        imported_agent(&[
+            openclaw_with(settings),
+            ("b.json5", json!([binding("b", json!({}))])),
+            ("none.json5", json!([])),
+            ("sub/root.json5", json!({ "bindings": include(json!("../b.json5")) })),
+            ("loop.json5", include(json!("./loop.json5"))),
+        ])
+    };
+    for settings in [
+        json!({ "bindings": include(json!("./b.json5")) }),
+        json!({ "bindings": include(json!(["b.json5", "none.json5"])) }),
+        json!({ "$include": "sub/root.json5", "bindings": [binding("a", json!({}))] }),
+    ] {
+        assert_eq!(import(settings.clone()), Ok(json!("b")), "{settings}");
+    }
+    for (name, complaint) in
+        [("gone.json5", "cannot read gone.json5"), ("loop.json5", "includes itself")]
+    {
+        assert!(
+            import(json!({ "bindings": include(json!(name)) })).unwrap_err().contains(complaint)
+        );
+    }
 }
 
 #[tokio::test]

@@ -70,16 +70,23 @@ async fn files_go_where_they_are_taken_and_are_named_where_not() {
     let ann = gateway.peer("ann");
     let image = json!({ "raw": "aGk=", "filename": "a.png", "mediaType": "image/png" });
     let link = json!({ "url": format!("{}/hook/fetched", gateway.mock.url), "filename": "b.png", "mediaType": "image/png" });
-    let parts = json!({ "parts": [{ "text": "look" }, image, link] });
+    let document = json!({ "raw": "aGk=", "filename": "c.pdf", "mediaType": "application/pdf" });
+    let parts = json!({ "parts": [{ "text": "look" }, image, link, document] });
 
     assert_eq!(
         ann.to("echo").send("", parts.clone()).await["artifacts"][0]["parts"],
         parts["parts"]
     );
     let task = ann.send("", parts).await;
-    assert_eq!(task["metadata"]["undeliveredParts"], json!(["b.png (image/png)"]));
+    assert_eq!(task["metadata"]["undeliveredParts"], json!(["c.pdf (application/pdf)"]));
     let content = &gateway.mock.last_run().request["messages"][0]["content"];
-    assert_eq!(content[0]["text"], "look\n[files that could not be delivered: b.png (image/png)]");
+    assert_eq!(
+        content[0]["text"],
+        format!(
+            "look\n[b.png (image/png) is at {} ]\n[files that could not be delivered: c.pdf (application/pdf)]",
+            link["url"].as_str().unwrap()
+        )
+    );
     assert_eq!(
         (&content[1]["image_url"]["url"], content.get(2)),
         (&json!("data:image/png;base64,aGk="), None)

@@ -40,8 +40,8 @@ async fn the_method_name_chooses_the_dialect_except_for_openclaws_habit() {
         .map(|(_, event)| (event["kind"].as_str().unwrap(), event["final"].as_bool()))
         .collect();
     let chunk = ("artifact-update", None);
-    assert_eq!(shape, [("task", None), chunk, chunk, ("status-update", Some(true))]);
-    assert_eq!(events[2].1["lastChunk"], true);
+    assert_eq!(shape, [("task", None), chunk, ("status-update", Some(true))]);
+    assert_eq!(events[1].1["lastChunk"], true);
     assert_eq!(
         ann.stream("tasks/resubscribe", json!({ "id": "x" })).await.rest().await[0].1["error"]["code"],
         -32001
@@ -73,11 +73,7 @@ async fn a_malformed_request_is_named_and_stores_nothing() {
         (send(json!({ "role": "USER" })), -32602, "message.role"),
         (send(json!({ "parts": [] })), -32602, "message.parts"),
         (send(json!({ "parts": [{ "text": " \n" }] })), -32602, "message.parts"),
-        (
-            send(json!({ "parts": [{ "url": "https://example.com/a.zip", "filename": "a.zip" }] })),
-            -32005,
-            "a.zip",
-        ),
+        (send(json!({ "parts": [{ "raw": "aGk=", "filename": "a.zip" }] })), -32005, "a.zip"),
     ] {
         let (status, reply) = ann.exchange(&body).await;
         assert_eq!((status, &reply["error"]["code"]), (200, &json!(code)), "{body}");

@@ -1,9 +1,10 @@
-//! What a release stored, every later release must open. A fixture is never edited: a new format
-//! adds a file, written by `RECORD_FORMAT=1 cargo test --test e2e format`.
+//! What a release stored, every later release must open. A fixture is never edited: a new format,
+//! or new fields, add a file, written by `RECORD_FORMAT=NAME cargo test --test e2e format`.
 
 use std::sync::Arc;
 
 use aws_sdk_dynamodb::config::{Credentials, SharedCredentialsProvider};
+use domain::delivery::Delivery;
 use domain::{Shown, Time};
 use serde_json::{Value, json};
 use store::secrets::SecretsManager;
@@ -25,13 +26,16 @@ impl Ambient for Then {
     }
 }
 
-fn fixture(format: u64) -> String {
-    format!("{}/fixtures/format-{format}.json", env!("CARGO_MANIFEST_DIR"))
+/// Each fixture's name and format.
+const FIXTURES: [(&str, u64); 2] = [("1", 1), ("1-with-causes", 1)];
+
+fn fixture(name: &str) -> String {
+    format!("{}/fixtures/format-{name}.json", env!("CARGO_MANIFEST_DIR"))
 }
 
-async fn record() {
+async fn record(name: &str) {
     let gateway = Gateway::with(
-        json!({ "rateLimitPerMinute": 1000, "defaults": { "openai": { "maxConcurrentRuns": 5 } } }),
+        json!({ "stream": "tokens", "rateLimitPerMinute": 1000, "defaults": { "openai": { "maxConcurrentRuns": 5 } } }),
     )
     .await;
     let (ann, context) = (gateway.peer("ann"), json!({ "contextId": "c" }));
@@ -48,6 +52,13 @@ async fn record() {
         ann.result("CancelTask", id_of(&ann.to("hermes").send("approve", json!({})).await)).await,
         ann.submit("hold", context.clone()).await,
         ann.submit("queued", context).await,
+        ann.to("langgraph")
+            .result(
+                "SendMessage",
+                merged(message("fail", json!({})), json!({ "metadata": { "k": 1 } })),
+            )
+            .await["task"]
+            .take(),
     ];
     eventually("output", async || (answer(&ann.get(&tasks[6]).await) == "first ").then_some(()))
         .await;
@@ -56,17 +67,18 @@ async fn record() {
     }
     let recording =
         json!({ "at": System.now().0, "items": gateway.stored("").await, "tasks": tasks });
-    std::fs::write(fixture(FORMAT), format!("{recording:#}\n")).unwrap();
+    std::fs::write(fixture(name), format!("{recording:#}\n")).unwrap();
 }
 
 #[tokio::test]
 async fn every_released_format_opens_whole() {
-    if std::env::var_os("RECORD_FORMAT").is_some() {
-        record().await;
+    if let Ok(name) = std::env::var("RECORD_FORMAT") {
+        record(&name).await;
     }
-    for format in 1..=FORMAT {
+    assert!((1..=FORMAT).all(|format| FIXTURES.iter().any(|it| it.1 == format)));
+    for (name, format) in FIXTURES {
         let recording: Value =
-            serde_json::from_slice(&std::fs::read(fixture(format)).unwrap()).unwrap();
+            serde_json::from_slice(&std::fs::read(fixture(name)).unwrap()).unwrap();
         let gateway = Gateway::bare(&[]).await;
         let put = async |item: &Value| {
             gateway
@@ -104,13 +116,26 @@ async fn every_released_format_opens_whole() {
                     .unwrap()
                     .unwrap(),
             );
-            assert_eq!(json!(logs.last().unwrap().view(Shown::ALL)), *expected);
+            assert_eq!(
+                json!(
+                    logs.last()
+                        .unwrap()
+                        .view(Shown::all(Delivery::AllTokens, protocol::Dialect::V1))
+                ),
+                *expected
+            );
             states.insert(state(expected));
         }
         assert_eq!(states.len(), 7);
+        if let Some(graph) = logs.get(8) {
+            assert!(graph.failure().unwrap().message.contains(WORDS));
+            assert_eq!(json!(graph.newest_message().unwrap().1), json!({ "k": 1 }));
+            let seen = graph.view(Shown::all(Delivery::Answer, protocol::Dialect::V1));
+            assert_eq!((graph.artifacts().len(), seen.artifacts), (1, Some(Vec::new())));
+        }
         assert_eq!(store.count(&owner, &store::Filter::default()).await.unwrap(), logs.len());
         assert_eq!(store.webhooks(&logs[0].task.key()).await.unwrap().len(), 1);
-        assert_eq!(store.history(&logs[7].task).await.unwrap().len(), 2);
+        assert_eq!(store.session(&logs[7].task, 50).await.unwrap().history.len(), 2);
         assert!(
             matches!(store.place_in_context(&logs[7].task).await.unwrap(), store::Place::Behind(ahead) if ahead == [logs[6].task.id])
         );

@@ -66,7 +66,7 @@ async fn open_waits_are_limited_per_peer() {
     let streams_to_the_end = async |peer: &Peer| {
         let events =
             peer.stream("SendStreamingMessage", message("x", json!({}))).await.rest().await;
-        assert_eq!(events.len(), 4);
+        assert_eq!(events.len(), 3);
         assert_eq!(state(&events.last().unwrap().1["statusUpdate"]), "COMPLETED");
     };
     streams_to_the_end(&gateway.peer("bob")).await;

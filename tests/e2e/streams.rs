@@ -5,15 +5,12 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 fn text_of(events: &[(u64, Value)]) -> String {
-    events
-        .iter()
-        .filter_map(|(_, event)| event["artifactUpdate"]["artifact"]["parts"][0]["text"].as_str())
-        .collect()
+    pieces(events).concat()
 }
 
 #[tokio::test]
 async fn subscribers_on_other_instances_see_the_same_events_and_can_resume() {
-    let gateway = Gateway::with(json!({})).await;
+    let gateway = Gateway::with(json!({ "stream": "tokens" })).await;
     let ann = gateway.peer("ann");
     let mut sender = ann.stream("SendStreamingMessage", message("hold", json!({}))).await;
     let task = sender.task().await;

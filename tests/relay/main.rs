@@ -8,7 +8,12 @@ async fn main() -> Result<(), Error> {
     let (url, client) = (&std::env::args().nth(1).ok_or("no URL")?, &reqwest::Client::new());
     lambda_runtime::run(service_fn(|event: LambdaEvent<Value>| async move {
         let response = client.post(url).json(&event.payload).send().await?;
-        Ok::<Value, Error>(response.error_for_status()?.json().await?)
+        if !response.status().is_success() {
+            // Without the key that the mock echoes, since the runtime logs a function's errors.
+            let complaint = response.text().await?;
+            return Err(complaint.split(',').next().unwrap_or_default().into());
+        }
+        Ok::<Value, Error>(response.json().await?)
     }))
     .await
 }

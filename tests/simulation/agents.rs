@@ -7,7 +7,7 @@ use async_stream::stream;
 use async_trait::async_trait;
 use backends::{Backend, Caller, Credentials, Event, Events, Pause, PauseKind, Resumption, Turn};
 use domain::abilities::Abilities;
-use domain::approval::Decision;
+use domain::approval::{Decision, Resolution};
 use domain::config::Agent;
 use domain::output::Chunk;
 use domain::webhook::Reach;
@@ -143,9 +143,9 @@ impl Scripted {
                         yield Event::Output(Chunk::answer(vec![Part::text(script.answer(words))]));
                         yield Event::Done;
                     }
-                    Stage::Failed => yield Event::Failed("It failed.".to_owned()),
+                    Stage::Failed => yield Event::Failed("It failed.".into()),
                     Stage::Stopped => yield Event::Stopped,
-                    _ if self.process.strikes("backend cut", 0.002) => yield Event::Lost("It was cut.".to_owned()),
+                    _ if self.process.strikes("backend cut", 0.002) => yield Event::Lost("It was cut.".into()),
                     _ => tokio::time::sleep(Duration::from_millis(250)).await,
                 }
             }
@@ -158,7 +158,7 @@ impl Backend for Scripted {
         Box::pin(stream! {
             let (world, Caller { owner, task, context, .. }) = (self.process.world.clone(), &self.caller);
             if self.process.strikes("backend busy", 0.15) {
-                yield Event::Busy(None);
+                yield Event::Busy(None, Default::default());
                 return;
             }
             let fallback = Script { name: task.to_string(), words: 1, gap_ms: 1, pauses: 0, fails: false };
@@ -177,7 +177,7 @@ impl Backend for Scripted {
             let _connection = (!self.abilities.rejoins).then(|| Connection(world.clone(), id));
             world.pause(100).await;
             if self.process.strikes("start's reply lost", 0.03) {
-                yield Event::Lost("No reply.".to_owned());
+                yield Event::Lost("No reply.".into());
             } else if self.abilities.rejoins {
                 yield Event::Started(id.to_string());
             }
@@ -192,11 +192,15 @@ impl Backend for Scripted {
         self.follow(run.parse().unwrap(), false, pause.map(|token| token.parse().unwrap()))
     }
 
-    fn resume(self: Arc<Self>, Resumption { run, token, decision, .. }: Resumption) -> Events {
+    fn resume(self: Arc<Self>, resumption: Resumption) -> Events {
+        let decision = resumption
+            .resolution()
+            .map(|it| if it == Resolution::Approved { Decision::Approve } else { Decision::Deny });
+        let Resumption { run, token, .. } = resumption;
         Box::pin(stream! {
             let (world, id, pause): (_, usize, usize) = (self.process.world.clone(), run.parse().unwrap(), token.parse().unwrap());
             if self.process.strikes("backend busy", 0.1) {
-                yield Event::Busy(None);
+                yield Event::Busy(None, Default::default());
                 return;
             }
             let (again, taken) = with(&world, id, |run| {
@@ -217,8 +221,12 @@ impl Backend for Scripted {
 
     fn stop(self: Arc<Self>, run: String) -> Events {
         Box::pin(stream! {
-            let id = run.parse().unwrap();
             self.process.world.pause(1500).await;
+            let of_task = self.process.world.state().runs.iter().position(|run| run.task == self.caller.task);
+            let Some(id) = run.parse().ok().or(of_task) else {
+                yield Event::Stopped;
+                return;
+            };
             halt(&self.process.world, id);
             for await event in self.follow(id, false, None) {
                 yield event;
@@ -226,7 +234,7 @@ impl Backend for Scripted {
         })
     }
 
-    fn probe(&self) -> futures_util::future::BoxFuture<'_, Result<(), String>> {
+    fn probe(&self) -> futures_util::future::BoxFuture<'_, Result<(), domain::Failure>> {
         unreachable!("nobody runs `doctor` here")
     }
 }

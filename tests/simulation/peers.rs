@@ -197,10 +197,8 @@ impl Peer {
             return;
         };
         let Some((approval, _)) = log.task.pending_approval() else { return };
-        let verdict = Verdict {
-            approval_id: approval.to_owned(),
-            decision: [Decision::Approve, Decision::Deny][self.world.pick(2)],
-        };
+        let verdict =
+            Verdict::new(approval, [Decision::Approve, Decision::Deny][self.world.pick(2)]);
         self.world.pause(3000).await;
         _ = store
             .update(&mut log, |draft| {

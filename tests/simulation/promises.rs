@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering;
 
 use backends::Turn;
 use domain::approval::{Decision, Outcome};
+use domain::delivery::{Delivery, Feed};
 use domain::history::readable;
 use domain::{Log, Owner, Phase, Shown, Task, TaskId};
-use protocol::{Json, State, StreamEvent};
+use protocol::{Dialect, Json, State, StreamEvent};
 use store::table::Write;
 
 use crate::agents::{Run, Stage};
@@ -201,14 +202,23 @@ pub(crate) async fn audit(world: &Arc<World>) {
     state.count("expired task hidden");
 }
 
+/// The first peer of each tenant has `stream: "tokens"`, and the second the default.
+fn shown(log: &Log) -> Shown {
+    let has_tokens = log.task.owner.peer.as_str() == world::PEERS[0];
+    Shown::all(if has_tokens { Delivery::AllTokens } else { Delivery::Answer }, Dialect::V1)
+}
+
+fn updates(log: &Log, after: u64) -> impl Iterator<Item = (u64, StreamEvent)> {
+    Feed::after(log, after, shown(log).delivery).updates(log).collect::<Vec<_>>().into_iter()
+}
+
 fn audit_task(state: &mut world::State, log: &Log) {
-    let (task, view) = (&log.task, log.view(Shown::ALL));
+    let (task, view) = (&log.task, log.view(shown(log)));
     state.count(task.state.name());
     state.require(task.state.is_terminal() && task.phase == Phase::Settled, || {
         format!("{} never ended: {task:?}", task.id)
     });
-    let ends: Vec<_> = log
-        .updates(0)
+    let ends: Vec<_> = updates(log, 0)
         .map(|(_, it)| matches!(it, StreamEvent::StatusUpdate(it) if it.status.state.is_terminal()))
         .collect();
     let ends_once =
@@ -219,6 +229,15 @@ fn audit_task(state: &mut world::State, log: &Log) {
 
     let output: String =
         view.artifacts.iter().flatten().map(|artifact| readable(&artifact.parts)).collect();
+    let sent = updates(log, 0).filter_map(|(_, event)| match event {
+        StreamEvent::ArtifactUpdate(update) => Some(readable(&update.artifact.parts)),
+        _ => None,
+    });
+    let sent: Vec<_> = sent.collect();
+    state.require(
+        shown(log).delivery != Delivery::Answer || (sent.len() <= 1 && sent.concat() == output),
+        || format!("a reader of whole answers got {sent:?} of {}", task.id),
+    );
     let run = state.runs.iter().find(|run| run.task == task.id);
     let whole = run.map(|run| run.script.answer(run.script.words)).unwrap_or_default();
     let is_true = match task.state {
@@ -254,7 +273,7 @@ fn audit_task(state: &mut world::State, log: &Log) {
 /// With repeats left out, the statuses that arrived are the task's, in order, to the end.
 fn audit_webhook(state: &mut world::State, log: &Log, given_up: bool) {
     let is_status = |event: &StreamEvent| matches!(event, StreamEvent::StatusUpdate(_));
-    let owed: Vec<_> = log.updates(0).map(|(_, event)| event).filter(is_status).collect();
+    let owed: Vec<_> = updates(log, 0).map(|(_, event)| event).filter(is_status).collect();
     let pushed = state.seen.pushed.get(&log.task.id.to_string()).into_iter().flatten();
     let pushed: Vec<_> = pushed
         .filter_map(|body| StreamEvent::parse(body.as_str()).ok())
@@ -293,12 +312,12 @@ fn audit_readers(state: &mut world::State, logs: &BTreeMap<String, Log>) {
         let is_stored = match (&event, seq) {
             (StreamEvent::Task(snapshot), Some(seq)) => {
                 let entries = log.entries.iter().take(seq as usize).cloned().collect();
-                Log { entries, ..log.clone() }.view(Shown::ALL) == *snapshot
+                Log { entries, ..log.clone() }.reply(shown(log)) == *snapshot
             }
             (StreamEvent::Task(task), None) => {
-                !task.status.state.is_terminal() || task.status == log.view(Shown::ALL).status
+                !task.status.state.is_terminal() || task.status == log.view(shown(log)).status
             }
-            _ => log.updates(0).any(|(at, stored)| Some(at) == seq && stored == event),
+            _ => updates(log, 0).any(|(at, stored)| Some(at) == seq && stored == event),
         };
         state.require(is_stored, || {
             format!("{reader} was told what the log of {id} does not say: {event:?}")
@@ -306,7 +325,7 @@ fn audit_readers(state: &mut world::State, logs: &BTreeMap<String, Log>) {
     }
     for (id, seen) in std::mem::take(&mut state.seen.streams) {
         let Some((first, rest)) = seen.split_first() else { continue };
-        let stored: Vec<_> = logs[&id].updates(*first).map(|(seq, _)| seq).collect();
+        let stored: Vec<_> = updates(&logs[&id], *first).map(|(seq, _)| seq).collect();
         state.require(stored.starts_with(rest), || {
             format!("a stream of {id} had {seen:?}, and the log {stored:?}")
         });

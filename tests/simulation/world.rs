@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use domain::config::{Agent, Backend, Peer, PeerSettings, TenantConfig};
+use domain::config::{Agent, Backend, Peer, PeerSettings, Stream, TenantConfig};
 use domain::token::Token;
 use domain::{PeerName, Stamp, Tenant, Time};
 use fastrand::Rng;
@@ -74,6 +74,7 @@ impl World {
                     agents: all().collect(),
                     may_approve: all().filter(|_| name.as_str() == PEERS[0]).collect(),
                     webhooks: [WEBHOOK_ORIGIN.to_owned()].into(),
+                    stream: if name.as_str() == PEERS[0] { Stream::Tokens } else { Stream::Answer },
                     ..PeerSettings::default()
                 };
                 store.put_peer(&tenant, &Peer { name, epoch: Stamp(1), settings }).await.unwrap();
@@ -87,12 +88,19 @@ impl World {
         let backends = [
             Backend::Hermes { url: url(), model: None, instructions: None },
             Backend::OpenAi {
+                body: Default::default(),
+                forward: Default::default(),
                 url: url(),
                 model: "m".to_owned(),
                 instructions: None,
                 images: false,
             },
-            Backend::LangGraph { url: url(), assistant: "a".to_owned(), images: false },
+            Backend::LangGraph {
+                url: url(),
+                assistant: "a".to_owned(),
+                images: false,
+                output_key: None,
+            },
         ];
         let agent = |backend| Agent {
             backend,

@@ -1,15 +1,26 @@
 use std::sync::Arc;
 
 use domain::config::TenantConfig;
-use domain::{Log, Scope, Time};
+use domain::delivery::{Delivery, TOKENS_EXTENSION};
+use domain::limits::POLLS_PER_REQUEST;
+use domain::{Log, Scope, Shown, Time};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
-use protocol::{Dialect, Error, ErrorKind};
+use protocol::{Dialect, Error, ErrorKind, Method};
 use runtime::Request;
-use store::{Admission, Store};
+use store::{Admission, Allowance, Store};
 
 use crate::Ingress;
 use crate::auth::Authenticated;
+
+/// In 1.0 and in 0.3.
+pub(crate) const EXTENSION_HEADERS: [&str; 2] = ["a2a-extensions", "x-a2a-extensions"];
+
+pub(crate) fn asks_for_tokens(request: &Request) -> bool {
+    let values = EXTENSION_HEADERS.iter().flat_map(|name| request.headers.get_all(*name));
+    let lists = values.filter_map(|value| value.to_str().ok());
+    lists.flat_map(|list| list.split(',')).any(|uri| uri.trim() == TOKENS_EXTENSION)
+}
 
 /// One authenticated HTTP request.
 pub(crate) struct Call {
@@ -39,13 +50,16 @@ impl Call {
         version.map_or(Ok(None), Dialect::of_version)
     }
 
-    pub(crate) fn gate(self: &Arc<Self>, operations: usize) -> Gate {
+    pub(crate) fn gate(self: &Arc<Self>, allowance: Allowance, operations: usize) -> Gate {
         let call = self.clone();
         let limit =
             call.peer.settings.rate_limit_per_minute.unwrap_or(call.config.rate_limit_per_minute);
-        async move { Ok(call.store().admit(&call.peer.owner, operations as u64, limit).await?) }
-            .boxed()
-            .shared()
+        let limit = if allowance == Allowance::Polls { limit * POLLS_PER_REQUEST } else { limit };
+        async move {
+            Ok(call.store().admit(&call.peer.owner, allowance, operations as u64, limit).await?)
+        }
+        .boxed()
+        .shared()
     }
 }
 
@@ -56,14 +70,49 @@ pub(crate) struct Exchange {
     pub(crate) dialect: Dialect,
     /// The method had a slash name.
     pub(crate) slash: bool,
-    gate: Gate,
-    /// Its place in a batch.
-    index: usize,
+    /// By a header, or by the message that it sends.
+    pub(crate) asks_for_tokens: bool,
+    ticket: Ticket,
+}
+
+/// An operation's place among those of its call that count against one allowance.
+pub(crate) struct Ticket {
+    pub(crate) allowance: Allowance,
+    pub(crate) gate: Gate,
+    pub(crate) index: usize,
+}
+
+impl Ticket {
+    /// For a call with one operation.
+    pub(crate) fn single(call: &Arc<Call>, allowance: Allowance) -> Self {
+        Self { allowance, gate: call.gate(allowance, 1), index: 0 }
+    }
+}
+
+/// What an operation counts against.
+pub(crate) fn allowance_of(method: Option<Method>) -> Allowance {
+    if method == Some(Method::Get) { Allowance::Polls } else { Allowance::Requests }
 }
 
 impl Exchange {
-    pub(crate) fn new(call: &Arc<Call>, gate: &Gate, index: usize) -> Self {
-        Self { call: call.clone(), dialect: Dialect::V1, slash: false, gate: gate.clone(), index }
+    pub(crate) fn new(call: &Arc<Call>, ticket: Ticket) -> Self {
+        let asks_for_tokens = asks_for_tokens(&call.request);
+        Self { call: call.clone(), dialect: Dialect::V1, slash: false, asks_for_tokens, ticket }
+    }
+
+    pub(crate) fn delivery(&self) -> Delivery {
+        self.call.peer.settings.delivery(self.asks_for_tokens)
+    }
+
+    pub(crate) fn shown(&self, history: Option<usize>) -> Shown {
+        Shown { history, ..Shown::all(self.delivery(), self.dialect) }
+    }
+
+    /// For a poll that turned out not to be of a task of the peer's.
+    pub(crate) fn count_as_request(&mut self) {
+        if self.ticket.allowance == Allowance::Polls {
+            self.ticket = Ticket::single(&self.call, Allowance::Requests);
+        }
     }
 
     pub(crate) fn store(&self) -> &Store {
@@ -72,8 +121,8 @@ impl Exchange {
 
     /// Must succeed before anything is stored or shown.
     pub(crate) async fn admitted(&self) -> Result<(), Error> {
-        let admission = self.gate.clone().await?;
-        if self.index as u64 >= admission.calls {
+        let admission = self.ticket.gate.clone().await?;
+        if self.ticket.index as u64 >= admission.calls {
             return Err(ErrorKind::Exhausted
                 .because("Peer is rate limited")
                 .retry_after(admission.retry_after));

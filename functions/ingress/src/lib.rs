@@ -43,7 +43,14 @@ impl Ingress {
             peer = Empty,
             task = Empty
         );
-        let response = self.route(request).instrument(span.clone()).await;
+        let asks_for_tokens = call::asks_for_tokens(&request);
+        let mut response = self.route(request).instrument(span.clone()).await;
+        // The extension's name in the reply says that it is in use (spec §4.6.3).
+        for name in call::EXTENSION_HEADERS.into_iter().filter(|_| asks_for_tokens) {
+            response
+                .headers_mut()
+                .insert(name, http::HeaderValue::from_static(domain::delivery::TOKENS_EXTENSION));
+        }
         span.in_scope(|| tracing::info!(status = response.status().as_u16(), "answered"));
         response
     }
@@ -55,8 +62,12 @@ impl Ingress {
                 .filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
             Some((scope, rest.trim_matches('/').to_owned()))
         });
+        let media_type = http_json::media_type(&request);
         match endpoint {
-            None => http_json::refuse(&ErrorKind::NoSuchPath.because("The endpoint is /a2a/v1")),
+            None => http_json::refuse(
+                &ErrorKind::NoSuchPath.because("The endpoint is /a2a/v1"),
+                media_type,
+            ),
             Some((_, rest)) if rest.is_empty() && request.method != Method::POST => {
                 json_rpc::refuse(&ErrorKind::WrongHttpMethod.because("Use POST"))
             }
@@ -64,7 +75,7 @@ impl Ingress {
                 (Ok(call), true) => json_rpc::serve(call).await,
                 (Ok(call), false) => http_json::serve(call, &rest).await,
                 (Err(error), true) => json_rpc::refuse(&error),
-                (Err(error), false) => http_json::refuse(&error),
+                (Err(error), false) => http_json::refuse(&error, media_type),
             },
         }
     }

@@ -65,8 +65,9 @@ pub(crate) async fn when_ready(
 
 pub(crate) fn event_stream(frames: impl Stream<Item = Bytes> + Send + 'static) -> Response {
     // A resumed stream may have nothing to say at first, and its headers must not wait.
-    let opening = stream::once(ready(Bytes::from_static(b": open\n\n")));
-    with_headers("text/event-stream", opening.chain(kept_alive(frames, b": waiting\n\n")))
+    // No blank line follows a comment: older Python clients would read it as an empty event.
+    let opening = stream::once(ready(Bytes::from_static(b": open\n")));
+    with_headers("text/event-stream", opening.chain(kept_alive(frames, b": waiting\n")))
 }
 
 /// One server-sent event. `data` is compact JSON, which has no line break.

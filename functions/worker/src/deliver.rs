@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use domain::delivery::{Delivery, Feed};
 use domain::limits::{LEASE, WEBHOOKS_PER_TASK};
 use domain::output::Chunk;
-use domain::webhook::{self, Reach};
-use domain::{Lease, Log, Seq, Shown, TaskKey, Time};
+use domain::webhook::{self, Reach, Webhook};
+use domain::{Event, Lease, Log, Seq, Shown, TaskKey, Time};
 use futures_util::{StreamExt, stream};
 use protocol::v03::V03;
-use protocol::{Dialect, Json, StreamEvent};
+use protocol::{Dialect, Json, Part, StreamEvent};
 use runtime::telemetry;
 use store::{Error, StoredWebhook};
 
@@ -32,15 +33,16 @@ impl Worker {
             .peer(&owner.tenant, &owner.peer)
             .await?
             .filter(|peer| peer.epoch == owner.epoch);
-        let allowed = peer.map(|peer| peer.settings.webhooks).unwrap_or_default();
+        let settings = peer.map(|peer| peer.settings).unwrap_or_default();
         // Each delivery has its own copy of the log and of its body.
         let at_once = if log.size() > JOINED_BYTES { 1 } else { WEBHOOKS_PER_TASK };
-        let (log, allowed) = (&log, &allowed);
+        let (log, settings) = (&log, &settings);
         let deliveries: Vec<_> = webhooks
             .into_iter()
             .map(|stored| async move {
-                let reach = webhook::reach(allowed, &stored.webhook.config.url);
-                self.deliver_to(log.clone(), stored, reach, deadline).await
+                let reach = webhook::reach(&settings.webhooks, &stored.webhook.config.url);
+                let delivery = settings.delivery(stored.webhook.asks_for_tokens);
+                self.deliver_to(log.clone(), stored, reach, delivery, deadline).await
             })
             .collect();
         let outcomes: Vec<_> = stream::iter(deliveries).buffer_unordered(at_once).collect().await;
@@ -53,6 +55,7 @@ impl Worker {
         mut log: Log,
         mut stored: StoredWebhook,
         reach: Option<Reach>,
+        delivery: Delivery,
         deadline: Time,
     ) -> Result<(), Error> {
         let (store, worker) = (&self.store, self.store.stamp());
@@ -63,9 +66,8 @@ impl Worker {
         };
         loop {
             let out_of_time = store.now() + Duration::from_secs(2) >= deadline;
-            let next = next_call(&log, stored.webhook.delivered, stored.webhook.dialect)
-                .filter(|_| !out_of_time);
-            let Some((seq, body)) = next else {
+            let next = next_calls(&log, &stored.webhook, delivery).filter(|_| !out_of_time);
+            let Some((seq, bodies)) = next else {
                 stored.webhook.rest(&log, store.now());
                 store.save_webhook(&log.task, &mut stored).await?;
                 // A wake-up that came while the lease was held was turned away, so look once more.
@@ -73,21 +75,27 @@ impl Worker {
                 if stored.webhook.due().is_some() && !out_of_time {
                     store.catch_up(&mut log).await?;
                 }
-                if log
-                    .updates(seen)
-                    .any(|(_, update)| matches!(update, StreamEvent::StatusUpdate(_)))
-                {
+                if log.has_status_after(seen) {
                     continue;
                 }
                 return Ok(());
             };
 
-            stored.webhook.lease = Some(Lease { worker, until: store.now() + LEASE });
-            store.save_webhook(&log.task, &mut stored).await?;
+            let mut problem = None;
+            for body in bodies {
+                stored.webhook.lease = Some(Lease { worker, until: store.now() + LEASE });
+                store.save_webhook(&log.task, &mut stored).await?;
+                problem = self
+                    .outside
+                    .post(&stored.webhook.config, stored.webhook.dialect, reach, body)
+                    .await
+                    .err();
+                if problem.is_some() {
+                    break;
+                }
+            }
             let webhook = &mut stored.webhook;
-            let Err(problem) =
-                self.outside.post(&webhook.config, webhook.dialect, reach, body).await
-            else {
+            let Some(problem) = problem else {
                 (webhook.delivered, webhook.failures) = (seq, 0);
                 continue;
             };
@@ -114,33 +122,32 @@ fn report_given_up() {
     telemetry::count("WebhooksGivenUp");
 }
 
-/// The body of the next call, and the last entry that it covers.
-fn next_call(log: &Log, delivered: Seq, dialect: Dialect) -> Option<(Seq, Json)> {
-    let mut updates = log.updates(delivered);
-    if dialect == Dialect::V03 {
+/// The calls for the next entry that tells anything, and the last entry that they cover.
+fn next_calls(log: &Log, webhook: &Webhook, delivery: Delivery) -> Option<(Seq, Vec<Json>)> {
+    if webhook.dialect == Dialect::V03 {
         // 0.3 sends the whole task, at each change of status.
-        let (seq, _) =
-            updates.find(|(_, update)| matches!(update, StreamEvent::StatusUpdate(_)))?;
+        let (seq, _) = log
+            .after(webhook.delivered)
+            .find(|(_, it)| matches!(it.event, Event::Status { .. }))?;
         let then = Log {
             entries: log.entries[..seq as usize].to_vec(),
             task: log.task.clone(),
             stamp: log.stamp,
         };
-        return Some((seq, Json::of(&V03(&then.view(Shown::ALL)))));
+        return Some((seq, vec![Json::of(&V03(&then.reply(Shown::all(delivery, Dialect::V03))))]));
     }
-    let (mut seq, mut first) = updates.next()?;
-    if let StreamEvent::ArtifactUpdate(update) = &mut first {
-        let artifact = std::mem::take(&mut update.artifact);
-        let mut joined = Chunk { artifact, append: update.append, last: update.last_chunk };
-        for (next_seq, entry) in log.after(seq) {
-            let is_full = joined.artifact.parts.iter().map(protocol::Part::size).sum::<usize>()
-                >= JOINED_BYTES;
-            match &entry.event {
-                domain::Event::Output(chunk) if !is_full && joined.absorb(chunk) => seq = next_seq,
-                _ => break,
-            }
+    let mut feed = Feed::after(log, webhook.delivered, delivery);
+    let (mut seq, mut events) = feed.next_entry(log)?;
+    if let [StreamEvent::ArtifactUpdate(update)] = &mut events[..] {
+        let mut joined = Chunk::from(update.clone());
+        while joined.artifact.parts.iter().map(Part::size).sum::<usize>() < JOINED_BYTES
+            && let Some((next_seq, next)) = feed.next_entry(log)
+            && let [StreamEvent::ArtifactUpdate(next)] = &next[..]
+            && joined.absorb(&next.clone().into())
+        {
+            seq = next_seq;
         }
         (update.artifact, update.last_chunk) = (joined.artifact, joined.last);
     }
-    Some((seq, Json::of(&first)))
+    Some((seq, events.iter().map(Json::of).collect()))
 }

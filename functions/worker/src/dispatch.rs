@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use backends::Caller;
+use domain::abilities::Stop;
 use domain::config::Agent;
-use domain::history::Line;
+use domain::history::Session;
 use domain::limits::CLAIMS;
 use domain::{Draft, Ending, Log, Phase, Refusal, Task, TaskId, TaskKey, Time};
 use store::{Error, Place, UpdateError};
 
 use crate::Worker;
-use crate::attend::Attendant;
+use crate::attend::{Attendant, Link};
 
 /// A worker that was woken on time by another machine's clock is not early.
 const CLOCK_SKEW: Duration = Duration::from_millis(250);
@@ -69,16 +70,19 @@ impl Worker {
         let needs = async {
             tokio::try_join!(
                 self.credentials(&task.owner.tenant, agent, revision),
-                self.history(&task)
+                self.session(&task, agent)
             )
         };
         let (call_is_ours, needs) = tokio::join!(claim, needs);
         let call_is_ours = call_is_ours?;
         match needs {
-            Ok((credentials, history)) => {
-                let backend = self.outside.backend(agent, &credentials, caller(&task));
-                let attendant =
-                    Attendant::new(self, log, worker, agent, backend, history, deadline);
+            Ok((credentials, session)) => {
+                let link = Link {
+                    backend: self.outside.backend(agent, &credentials, caller(&task)),
+                    secrets: credentials.secrets(&agent.backend),
+                    session,
+                };
+                let attendant = Attendant::new(self, log, worker, agent, link, deadline);
                 match attendant.attend(call_is_ours).await {
                     // An overtaken worker leaves for good: its invocation may be nearly spent.
                     Err(UpdateError::Refused(_)) => Ok(()),
@@ -88,7 +92,7 @@ impl Worker {
             // This includes a key that an apply is just replacing, so the task is tried again.
             Err(error) => {
                 let let_go = |draft: &mut Draft| match call_is_ours {
-                    true => _ = draft.call_refused(None),
+                    true => _ = draft.call_refused(None, None),
                     false
                         if draft.now >= draft.task.deadline() || draft.task.state.is_terminal() =>
                     {
@@ -102,11 +106,13 @@ impl Worker {
         }
     }
 
-    async fn history(&self, task: &Task) -> Result<Vec<Line>, Error> {
-        let wanted = task.origin.keeps_history
+    /// Read only before a call, and only if earlier tasks can have left anything.
+    async fn session(&self, task: &Task, agent: &Agent) -> Result<Session, Error> {
+        let turns = if task.origin.keeps_history { agent.history_turns } else { 0 };
+        let wanted = (turns > 0 || agent.backend.abilities().stop == Stop::ByRequest)
             && !task.origin.opens_context
             && matches!(task.phase, Phase::Ready(_));
-        if wanted { self.store.history(task).await } else { Ok(Vec::new()) }
+        if wanted { self.store.session(task, turns).await } else { Ok(Session::default()) }
     }
 
     async fn abandon(&self, log: &mut Log, reason: &str) -> Result<(), UpdateError> {
@@ -191,7 +197,7 @@ impl Worker {
 
 /// Ends a task whose backend cannot be called at all, not even to stop it.
 fn give_up(draft: &mut Draft, reason: &str) {
-    draft.end(Ending::Failed(reason.to_owned()), false);
+    draft.end(Ending::Failed(reason.into()), false);
     draft.settle();
 }
 

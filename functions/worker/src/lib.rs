@@ -95,8 +95,8 @@ impl Worker {
         };
         let random = self.store.random();
         let caller = Caller::of_operator(TaskId::generated(random), ContextId::generated(random));
-        Ok(Report {
-            problem: self.outside.backend(agent, &credentials, caller).probe().await.err(),
-        })
+        let failure = self.outside.backend(agent, &credentials, caller).probe().await.err();
+        let secrets = credentials.secrets(&agent.backend);
+        Ok(Report { problem: failure.map(|failure| failure.redacted(&secrets).to_string()) })
     }
 }

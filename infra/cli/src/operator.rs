@@ -106,7 +106,7 @@ impl Target {
         let name = std::env::var("USER")
             .or_else(|_| std::env::var("USERNAME"))
             .unwrap_or("unknown".to_owned());
-        let verdict = Verdict { approval_id: id.to_owned(), decision };
+        let verdict = Verdict::new(id, decision);
         let outcome = self
             .store
             .update(&mut log, |draft| draft.decide(&verdict, Decider::Operator(name.clone()), None))

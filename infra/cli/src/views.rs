@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use domain::approval::{Approval, Decider, Decision, Record};
+use domain::approval::{self, Approval, Decider, Decision, Record};
 use domain::config::{Peer, TenantConfig};
-use domain::{AgentId, ContextId, Entry, Event, Log, PeerName, Seq, Task, TaskId, Time};
+use domain::{AgentId, Cause, ContextId, Entry, Event, Log, PeerName, Seq, Task, TaskId, Time};
 use protocol::{Content, Json, Part};
 use serde::Serialize;
 use url::Url;
@@ -40,6 +40,9 @@ pub(crate) struct TaskDetail {
     #[serde(flatten)]
     pub(crate) row: TaskRow,
     seq: Seq,
+    /// The backend's own words, if the task failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    failure: Option<Cause>,
     pub(crate) events: Vec<Moment>,
     approvals: Vec<ApprovalRow>,
 }
@@ -47,7 +50,13 @@ pub(crate) struct TaskDetail {
 impl TaskDetail {
     pub(crate) fn after(log: &Log, seq: Seq) -> Self {
         let events = log.after(seq).map(|(seq, entry)| Moment::of(seq, entry)).collect();
-        Self { row: (&log.task).into(), seq: log.seq(), events, approvals: ApprovalRow::all(log) }
+        Self {
+            row: (&log.task).into(),
+            seq: log.seq(),
+            failure: log.failure().cloned(),
+            events,
+            approvals: ApprovalRow::all(log),
+        }
     }
 }
 
@@ -69,15 +78,19 @@ impl Moment {
     fn of(seq: Seq, entry: &Entry) -> Self {
         let (kind, text) = match &entry.event {
             Event::Message(message) => ("message", words(&message.parts)),
-            Event::Status { state, parts } if parts.is_empty() => {
+            Event::Status { state, parts, .. } if parts.is_empty() => {
                 ("status", state.name().to_owned())
             }
-            Event::Status { state, parts } => {
-                ("status", format!("{}: {}", state.name(), words(parts)))
+            Event::Status { state, parts, cause } => {
+                let said = cause.as_ref().map(|cause| format!("\nThe agent said: {cause}"));
+                (
+                    "status",
+                    format!("{}: {}{}", state.name(), words(parts), said.unwrap_or_default()),
+                )
             }
             Event::Output(chunk) => ("output", words(&chunk.artifact.parts)),
             Event::Approval(Record::Asked { parts, .. }) => {
-                ("approval", format!("asked: {}", words(parts)))
+                ("approval", format!("asked: {}", approval::describe(parts)))
             }
             Event::Approval(Record::Decided { decision, by, .. }) => {
                 let verb = if *decision == Decision::Approve { "approved" } else { "denied" };

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use domain::Failure;
 use domain::output::Chunk;
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
@@ -18,7 +19,7 @@ impl Backend for Echo {
         stream::iter([Event::Output(answer), Event::Done]).boxed()
     }
 
-    fn probe(&self) -> BoxFuture<'_, Result<(), String>> {
+    fn probe(&self) -> BoxFuture<'_, Result<(), Failure>> {
         Box::pin(async { Ok(()) })
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_stream::try_stream;
+use domain::Failure;
 use domain::abilities::media_type;
 use futures_util::future::BoxFuture;
 use protocol::{Content, Part};
@@ -10,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::http::{self, Frames, Http};
-use crate::{Backend, Caller, Event, Events, Turn, events, reason};
+use crate::{Backend, Caller, Event, Events, Turn, cause, events, reason};
 
 /// What OpenClaw reports as a success when the agent said nothing.
 const FILLER: &str = "No response from OpenClaw.";
@@ -28,12 +29,15 @@ struct Frame {
     r#type: String,
     delta: String,
     response: Response,
+    error: Value,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Response {
     output: Vec<Item>,
+    error: Value,
+    incomplete_details: Value,
 }
 
 #[derive(Default, Deserialize)]
@@ -86,24 +90,31 @@ impl Backend for OpenClaw {
             let mut frames = Frames::of(http::call(request).await?);
             let answer = loop {
                 let frame = frames.next().await?.filter(|frame| frame.data != "[DONE]");
-                let frame: Frame = http::parse(frame.ok_or(Event::lost(reason::CUT))?.data)?;
+                let frame: Frame = http::parse(frame.ok_or_else(|| frames.ended_early())?.data)?;
                 match frame.r#type.as_str() {
                     "response.output_text.delta" if frame.delta != FILLER => yield Event::text(frame.delta),
                     "response.completed" => break frame.response.text(),
-                    "response.incomplete" => Err(Event::failed(reason::INCOMPLETE))?,
-                    "response.failed" | "error" => Err(Event::failed(reason::ERROR))?,
+                    "response.incomplete" => {
+                        let why = cause::in_json(&frame.response.incomplete_details["reason"]);
+                        Err(Event::failed(reason::INCOMPLETE).because(why))?
+                    }
+                    "response.failed" => Err(Event::failed(reason::ERROR).because(cause::in_json(&frame.response.error)))?,
+                    "error" => Err(Event::failed(reason::ERROR).because(cause::in_json(&frame.error)))?,
                     _ => {}
                 }
             };
-            if answer.trim().is_empty() || answer == FILLER {
+            if answer == FILLER {
                 Err(Event::failed(reason::EMPTY))?;
             }
-            yield Event::answer(answer);
+            // Without a final text, the deltas are all there is.
+            if !answer.is_empty() {
+                yield Event::answer(answer);
+            }
             yield Event::Done;
         })
     }
 
-    fn probe(&self) -> BoxFuture<'_, Result<(), String>> {
-        Box::pin(http::probe(self.http.get(&["models"])))
+    fn probe(&self) -> BoxFuture<'_, Result<(), Failure>> {
+        Box::pin(async { http::probe(self.http.get(&["models"])).await.map(drop) })
     }
 }

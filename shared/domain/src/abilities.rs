@@ -30,7 +30,7 @@ pub enum Stop {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Files {
-    /// Inline bytes of these media types. A URL is not passed on, since the backend would fetch it.
+    /// Inline bytes of these media types. A URL is passed on only as text, or the backend would fetch it.
     Inline(&'static [&'static str]),
     Any,
 }
@@ -40,10 +40,16 @@ pub struct Abilities {
     pub stop: Stop,
     /// Another worker can pick a run up by its id.
     pub rejoins: bool,
+    /// A run can be stopped although its id never arrived.
+    pub stops_without_id: bool,
     /// A paused run stays alive on the backend.
     pub pauses_live: bool,
     /// It keeps no conversation, so the gateway sends one.
     pub needs_history: bool,
+    /// Its success counts without an answer, as for an agent that only acts.
+    pub may_say_nothing: bool,
+    /// It gets the message's and the request's metadata.
+    pub takes_metadata: bool,
     pub files: Files,
 }
 
@@ -52,29 +58,49 @@ impl Backend {
         let plain = Abilities {
             stop: Stop::ByHangingUp,
             rejoins: false,
+            stops_without_id: false,
             pauses_live: false,
             needs_history: false,
+            may_say_nothing: false,
+            takes_metadata: false,
             files: Files::Inline(&[]),
         };
         let with_runs = Abilities { stop: Stop::ByRequest, rejoins: true, ..plain };
         let images = |taken: &bool| Files::Inline(if *taken { IMAGES } else { &[] });
         match self {
             Self::Echo => Abilities { files: Files::Any, ..plain },
-            Self::OpenAi { images: taken, .. } => {
-                Abilities { needs_history: true, files: images(taken), ..plain }
-            }
+            Self::OpenAi { images: taken, forward, .. } => Abilities {
+                needs_history: true,
+                takes_metadata: forward.metadata,
+                files: images(taken),
+                ..plain
+            },
             Self::Hermes { .. } => {
                 Abilities { pauses_live: true, needs_history: true, ..with_runs }
             }
             Self::OpenClaw { .. } => Abilities { files: Files::Inline(OPENCLAW_FILES), ..plain },
-            Self::LangGraph { images: taken, .. } => {
-                Abilities { files: images(taken), ..with_runs }
-            }
+            Self::LangGraph { images: taken, .. } => Abilities {
+                stops_without_id: true,
+                takes_metadata: true,
+                files: images(taken),
+                ..with_runs
+            },
             Self::CrewAi { .. } => Abilities { stop: Stop::Never, ..with_runs },
-            Self::Lambda { .. } => {
-                Abilities { stop: Stop::Never, needs_history: true, files: Files::Any, ..plain }
-            }
-            Self::A2a { .. } => Abilities { pauses_live: true, files: Files::Any, ..with_runs },
+            Self::Lambda { .. } => Abilities {
+                stop: Stop::Never,
+                needs_history: true,
+                may_say_nothing: true,
+                takes_metadata: true,
+                files: Files::Any,
+                ..plain
+            },
+            Self::A2a { forward, .. } => Abilities {
+                pauses_live: true,
+                may_say_nothing: true,
+                takes_metadata: forward.metadata,
+                files: Files::Any,
+                ..with_runs
+            },
         }
     }
 }

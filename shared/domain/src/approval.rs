@@ -1,8 +1,9 @@
 //! Requests for approval, and the record of who decided what and when.
 
-use protocol::{Error, Message, Part};
+use protocol::{Content, Error, Message, Part};
 use serde::{Deserialize, Serialize};
 
+use crate::abilities::media_type;
 use crate::{Event, Log, PeerName, TaskId, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,9 +47,26 @@ pub struct Verdict {
     #[serde(alias = "approval_id")]
     pub approval_id: String,
     pub decision: Decision,
+    /// With a denial from another gateway: nobody refused, but its deadline passed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub expired: bool,
+}
+
+/// How a request for approval ended, as the backend is told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Resolution {
+    Approved,
+    Denied,
+    /// Nobody decided by the deadline.
+    Expired,
 }
 
 impl Verdict {
+    pub fn new(approval_id: &str, decision: Decision) -> Self {
+        Self { approval_id: approval_id.to_owned(), decision, expired: false }
+    }
+
     pub fn of(message: &Message) -> Result<Self, Error> {
         let mut data =
             message.parts.iter().filter_map(Part::as_data).filter(|data| data.is_object());
@@ -63,6 +81,26 @@ impl Verdict {
 pub fn requested_id(part: &Part) -> Option<String> {
     let data: serde_json::Value = part.as_data()?.parse()?;
     data["approvalId"].as_str().map(str::to_owned)
+}
+
+/// Everything that was asked, as text: each part on lines of its own.
+pub fn describe(parts: &[Part]) -> String {
+    let describe = |part: &Part| {
+        let file =
+            || format!("{} ({})", part.filename.as_deref().unwrap_or("a file"), media_type(part));
+        match &part.content {
+            Content::Text(text) => text.clone(),
+            Content::Data(data) => data.as_str().to_owned(),
+            Content::Url(url) => format!("[{} at {url} ]", file()),
+            Content::Raw(_) => {
+                let bytes = part.bytes().unwrap_or_default();
+                let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
+                let content = text.map(|text| format!("\n{text}")).unwrap_or_default();
+                format!("[{}, {} bytes]{content}", file(), bytes.len())
+            }
+        }
+    };
+    parts.iter().map(describe).collect::<Vec<_>>().join("\n")
 }
 
 /// An approval's id starts with its task's.
@@ -84,13 +122,26 @@ pub enum Outcome {
 #[serde(rename_all = "camelCase")]
 pub struct Approval {
     pub approval_id: String,
+    /// The parts as text.
     pub request: String,
+    pub parts: Vec<Part>,
     pub asked_at: Time,
     pub deadline: Time,
     pub outcome: Outcome,
     #[serde(skip)]
     pub decided_by: Option<Decider>,
     pub decided_at: Option<Time>,
+}
+
+impl Approval {
+    /// Anything but a recorded approval is a no.
+    pub fn resolution(&self) -> Resolution {
+        match (self.outcome, &self.decided_by) {
+            (Outcome::Approved, _) => Resolution::Approved,
+            (_, Some(Decider::Deadline)) => Resolution::Expired,
+            _ => Resolution::Denied,
+        }
+    }
 }
 
 impl Log {
@@ -102,7 +153,8 @@ impl Log {
             match (record, approvals.last_mut()) {
                 (Record::Asked { id, parts, deadline }, _) => approvals.push(Approval {
                     approval_id: id.clone(),
-                    request: crate::history::readable(parts),
+                    request: describe(parts),
+                    parts: parts.clone(),
                     asked_at: entry.at,
                     deadline: *deadline,
                     outcome: Outcome::Waiting,

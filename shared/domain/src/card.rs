@@ -5,11 +5,16 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use crate::config::{Agent, Peer, TenantConfig};
+use crate::delivery::TOKENS_EXTENSION;
 use crate::{AgentId, Scope};
 
 /// The card that anyone may read. An agent that is not exposed has none.
 pub fn public(config: &TenantConfig, scope: &Scope, origin: &str) -> Option<Value> {
-    card(config, scope, origin, config.expose_agents.iter().collect(), config.push)
+    let mut card = card(config, scope, origin, config.expose_agents.iter().collect(), config.push)?;
+    // a2a-go and FastA2A cannot parse the specification's form of this, nor .NET the form that they
+    // can. The Python clients find the requirement in 0.3's `security`.
+    card.as_object_mut()?.remove("securityRequirements");
+    Some(card)
 }
 
 /// The card for one peer: the agents that it may reach.
@@ -42,7 +47,7 @@ fn card(
     let skills = agents.iter().map(|&(id, agent)| {
         json!({
             "id": id, "name": id, "description": describe(id, agent), "tags": [id],
-            "inputModes": input_modes([agent]),
+            "inputModes": input_modes([agent]), "outputModes": ["text/plain"],
         })
     });
     Some(json!({
@@ -54,7 +59,13 @@ fn card(
             { "url": url, "protocolBinding": "HTTP+JSON", "protocolVersion": "1.0" },
             { "url": url, "protocolBinding": "JSONRPC", "protocolVersion": "0.3" },
         ],
-        "capabilities": { "streaming": true, "pushNotifications": push, "extendedAgentCard": true },
+        "capabilities": {
+            "streaming": true, "pushNotifications": push, "extendedAgentCard": true,
+            "extensions": [{
+                "uri": TOKENS_EXTENSION,
+                "description": "Sends output in pieces as it is made, in place of whole artifacts.",
+            }],
+        },
         "defaultInputModes": input_modes(agents.iter().map(|agent| agent.1)),
         "defaultOutputModes": ["text/plain"],
         "skills": skills.collect::<Vec<_>>(),

@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use url::{Host, Url};
 
+use crate::limits::HISTORY_TURNS;
 use crate::{AgentId, ContextId, Owner, PeerName, Stamp, Tenant};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,6 +71,10 @@ pub struct Agent {
     /// Whether a pause that could be an approval or a question is a question.
     pub pauses_are_questions: bool,
     pub shared: bool,
+    /// Earlier turns that go with a message, where the gateway keeps them.
+    pub history_turns: usize,
+    /// Peers see the backend's own words about a failure.
+    pub show_failures: bool,
 }
 
 impl Default for Agent {
@@ -83,6 +89,8 @@ impl Default for Agent {
             max_concurrent_runs: None,
             pauses_are_questions: false,
             shared: false,
+            history_turns: HISTORY_TURNS,
+            show_failures: false,
         }
     }
 }
@@ -91,13 +99,67 @@ impl Default for Agent {
 #[serde(rename_all = "lowercase")]
 pub enum Backend {
     Echo,
-    OpenAi { url: Url, model: String, instructions: Option<String>, images: bool },
-    Hermes { url: Url, model: Option<String>, instructions: Option<String> },
-    OpenClaw { url: Url, agent: Option<String>, instructions: Option<String> },
-    LangGraph { url: Url, assistant: String, images: bool },
-    CrewAi { url: Url, input: String },
-    Lambda { function: String },
-    A2a { url: Url },
+    OpenAi {
+        url: Url,
+        model: String,
+        instructions: Option<String>,
+        images: bool,
+        #[serde(default)]
+        body: Map<String, Value>,
+        #[serde(default)]
+        forward: Forward,
+    },
+    Hermes {
+        url: Url,
+        model: Option<String>,
+        instructions: Option<String>,
+    },
+    OpenClaw {
+        url: Url,
+        agent: Option<String>,
+        instructions: Option<String>,
+    },
+    #[serde(rename_all = "camelCase")]
+    LangGraph {
+        url: Url,
+        assistant: String,
+        images: bool,
+        output_key: Option<String>,
+    },
+    CrewAi {
+        url: Url,
+        input: String,
+        #[serde(default)]
+        inputs: Map<String, Value>,
+    },
+    Lambda {
+        function: String,
+    },
+    A2a {
+        url: Url,
+        /// What the downstream agent's card gives as its interface's `tenant`.
+        tenant: Option<String>,
+        #[serde(default)]
+        forward: Forward,
+    },
+}
+
+/// What an agent learns beside the message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Forward {
+    /// The tenant, peer, task and context.
+    pub caller: bool,
+    /// The message's and the request's metadata.
+    pub metadata: bool,
+}
+
+/// How output reaches a peer whose request does not ask for tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stream {
+    #[default]
+    Answer,
+    Tokens,
 }
 
 impl Backend {
@@ -122,7 +184,7 @@ impl Backend {
             | Self::OpenClaw { url, .. }
             | Self::LangGraph { url, .. }
             | Self::CrewAi { url, .. }
-            | Self::A2a { url } => Some(url),
+            | Self::A2a { url, .. } => Some(url),
         }
     }
 }
@@ -152,6 +214,8 @@ pub struct PeerSettings {
     /// Origins, or `*`.
     pub webhooks: BTreeSet<String>,
     pub rate_limit_per_minute: Option<u64>,
+    /// Its own setting, or else the tenant's.
+    pub stream: Stream,
     pub url: Option<Url>,
     /// Names the secret with the outbound token.
     pub outbound_key: Option<String>,

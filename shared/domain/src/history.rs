@@ -3,7 +3,6 @@
 use protocol::{Json, Message, Part, Role};
 use serde::{Deserialize, Serialize};
 
-use crate::abilities::Files;
 use crate::approval::{Verdict, requested_id};
 use crate::limits::{HISTORY_BYTES, PROMPT_BYTES};
 use crate::prompt::{Prompt, cut};
@@ -23,6 +22,24 @@ pub enum Speaker {
     Assistant,
 }
 
+/// What the gateway keeps of a session between its tasks.
+#[derive(Clone, Debug, Default)]
+pub struct Session {
+    /// Earlier turns, oldest first, if the backend keeps none.
+    pub history: Vec<Line>,
+    /// The backend's own id for the conversation, if it would not take ours.
+    pub context: Option<String>,
+    /// The run of an earlier task, whose stop was never confirmed.
+    pub unstopped_run: Option<String>,
+}
+
+/// A change to a field of [`Session`].
+#[derive(Clone, Debug)]
+pub enum SessionChange {
+    Context(String),
+    UnstoppedRun(Option<String>),
+}
+
 /// The text and data parts, one to a line.
 pub fn readable(parts: &[Part]) -> String {
     let lines = parts.iter().filter_map(|part| part.as_text().or(part.as_data().map(Json::as_str)));
@@ -40,7 +57,7 @@ pub fn of_task(log: &Log) -> Vec<Line> {
     lines
         .map(|(_, message)| Line {
             role: if message.role == Role::User { Speaker::User } else { Speaker::Assistant },
-            content: Prompt::new(message, Files::Any).text,
+            content: Prompt::remembered(message),
         })
         .collect()
 }

@@ -2,8 +2,11 @@
 
 pub mod abilities;
 pub mod approval;
+pub mod buffer;
 pub mod card;
 pub mod config;
+pub mod delivery;
+mod failure;
 pub mod history;
 mod ids;
 pub mod limits;
@@ -17,9 +20,10 @@ pub mod token;
 mod transition;
 pub mod webhook;
 
+pub use failure::{Cause, Failure};
 pub use ids::{AgentId, ContextId, Owner, PeerName, Stamp, TaskId, TaskKey, Tenant, digest};
 pub use log::{Entry, Event, Log, Seq, Shown};
 pub use protocol::Time;
 pub use routing::Scope;
 pub use task::{Answer, Lease, Origin, Pause, PauseKind, Phase, Reply, Task};
-pub use transition::{Draft, Ending, Interruption, NewTask, Refusal};
+pub use transition::{Draft, Ending, Interruption, NewTask, Received, Refusal};

@@ -16,6 +16,10 @@ pub const OUTPUT_BYTES: usize = 4 * MIB;
 pub const OUTPUT_PARTS: usize = 10_000;
 /// All that a task's log may hold: messages, progress, and output that was later replaced.
 pub const LOG_BYTES: usize = 3 * OUTPUT_BYTES;
+/// A backend's own words about a failure.
+pub const CAUSE_BYTES: usize = 2 * KIB;
+/// Polls of its own tasks that a peer may make for each other request. Frameworks poll twice a second.
+pub const POLLS_PER_REQUEST: u64 = 20;
 pub const HISTORY_TURNS: usize = 50;
 pub const HISTORY_BYTES: usize = 256 * KIB;
 pub const QUEUED_PER_CONTEXT: usize = 100;

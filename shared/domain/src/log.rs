@@ -1,17 +1,26 @@
-use protocol::{
-    Artifact, ArtifactUpdate, Message, Metadata, Part, State, Status, StatusUpdate, StreamEvent,
-};
+use protocol::{Artifact, Dialect, Message, Metadata, Part, State, Status};
 use serde::{Deserialize, Serialize};
 
-use crate::{Stamp, Task, Time, approval, output};
+use crate::delivery::{Delivery, Feed};
+use crate::{Cause, Stamp, Task, Time, approval, output};
 
 /// An entry's place in its log, from 1. It is also the id of the SSE event.
 pub type Seq = u64;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Entry {
     pub at: Time,
     pub event: Event,
+    /// Of the request that brought a message, if the agent is to get it.
+    #[serde(default, skip_serializing_if = "Metadata::is_empty")]
+    pub request_metadata: Metadata,
+}
+
+impl Entry {
+    pub fn new(at: Time, event: Event) -> Self {
+        Self { at, event, request_metadata: Metadata::new() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,6 +34,9 @@ pub enum Event {
         state: State,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         parts: Vec<Part>,
+        /// For the operator alone.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        cause: Option<Box<Cause>>,
     },
     Output(output::Chunk),
     /// For the operator alone.
@@ -64,10 +76,14 @@ pub struct Shown {
     /// The newest messages; all if unset.
     pub history: Option<usize>,
     pub artifacts: bool,
+    pub delivery: Delivery,
+    pub dialect: Dialect,
 }
 
 impl Shown {
-    pub const ALL: Self = Self { history: None, artifacts: true };
+    pub fn all(delivery: Delivery, dialect: Dialect) -> Self {
+        Self { history: None, artifacts: true, delivery, dialect }
+    }
 }
 
 impl Log {
@@ -81,15 +97,37 @@ impl Log {
     }
 
     pub fn size(&self) -> usize {
-        self.entries.iter().map(|entry| entry.event.size()).sum()
+        let size = |entry: &Entry| {
+            let metadata = entry.request_metadata.iter();
+            entry.event.size()
+                + metadata.map(|(key, it)| key.len() + it.as_str().len()).sum::<usize>()
+        };
+        self.entries.iter().map(size).sum()
     }
 
-    /// The peer's newest message, which is the one that the backend is owed.
-    pub fn newest_message(&self) -> Option<&Message> {
-        self.entries.iter().rev().find_map(|entry| match &entry.event {
-            Event::Message(message) => Some(message),
+    /// The message that the backend is owed, and its request's metadata. That is the peer's
+    /// newest, apart from those that decided an approval.
+    pub fn newest_message(&self) -> Option<(&Message, &Metadata)> {
+        let decides = |seq: Seq| {
+            let next = self.entries.get(seq as usize).map(|entry| &entry.event);
+            matches!(next, Some(Event::Approval(approval::Record::Decided { .. })))
+        };
+        self.after(0).rev().find_map(|(seq, entry)| match &entry.event {
+            Event::Message(message) if !decides(seq) => Some((message, &entry.request_metadata)),
             _ => None,
         })
+    }
+
+    /// The backend's last words about trouble, if the task failed.
+    pub fn failure(&self) -> Option<&Cause> {
+        let statuses = self.entries.iter().rev().filter_map(|entry| match &entry.event {
+            Event::Status { state, cause, .. } => Some((*state, cause.as_deref())),
+            _ => None,
+        });
+        // A task that timed out while it was retried has the cause on the status before its last.
+        let mut last_two = statuses.take(2).peekable();
+        last_two.peek().filter(|(state, _)| *state == State::Failed)?;
+        last_two.find_map(|(_, cause)| cause)
     }
 
     /// The peer's messages and the agent's questions, oldest first.
@@ -108,50 +146,68 @@ impl Log {
         output::artifacts(&self.entries)
     }
 
-    /// The task as its peer sees it.
+    /// The newest status, as it is stored.
+    pub fn status(&self) -> Option<Status> {
+        self.after(0).rev().find_map(|(seq, entry)| self.task.status(seq, entry))
+    }
+
+    /// The task as a peer that polls it sees it.
     pub fn view(&self, shown: Shown) -> protocol::Task {
-        let status = self.after(0).rev().find_map(|(seq, entry)| self.task.status(seq, entry));
-        let mut view = self.task.bare_view(status);
+        let mut view = self.task.bare_view(self.status());
         if shown.history != Some(0) {
             view.history = self.conversation();
-            let surplus = shown.history.map_or(0, |kept| view.history.len().saturating_sub(kept));
-            view.history.drain(..surplus);
+            keep_newest(&mut view.history, shown);
         }
-        view.artifacts = shown.artifacts.then(|| self.artifacts());
+        view.artifacts =
+            shown.artifacts.then(|| Feed::after(self, self.seq(), shown.delivery).artifacts(self));
         for entry in &self.entries {
             if let Event::Notes(notes) = &entry.event {
                 view.metadata.extend(notes.clone());
             }
         }
+        // The frameworks that would take closing words for the answer all speak 0.3.
+        if let (Some(output), Dialect::V03) = (&view.artifacts, shown.dialect) {
+            shown.delivery.move_closing_words(&mut view.status, &mut view.metadata, output);
+            self.task.repeat_answer_as_data(&mut view.status, output);
+            // When it polls, CrewAI reads only the history.
+            if self.task.origin.accepts_only_json {
+                end_history_with_status(&mut view, shown);
+            }
+        }
         view
     }
 
-    /// What a subscriber is told of the entries after `seq`.
-    pub fn updates(&self, seq: Seq) -> impl Iterator<Item = (Seq, StreamEvent)> {
-        self.after(seq).filter_map(|(seq, entry)| {
-            let (task_id, context_id) = (self.task.id.to_string(), self.task.context.to_string());
-            let update = match &entry.event {
-                Event::Output(chunk) => StreamEvent::ArtifactUpdate(ArtifactUpdate {
-                    task_id,
-                    context_id,
-                    artifact: chunk.artifact.clone(),
-                    append: chunk.append,
-                    last_chunk: chunk.last,
-                }),
-                _ => {
-                    let status = self.task.status(seq, entry)?;
-                    StreamEvent::StatusUpdate(StatusUpdate { task_id, context_id, status })
-                }
-            };
-            Some((seq, update))
-        })
+    /// The task as it goes out in reply to a send, in a stream or to a webhook.
+    pub fn reply(&self, shown: Shown) -> protocol::Task {
+        let mut view = self.view(shown);
+        shown.delivery.move_progress(&mut view.status, &mut view.metadata);
+        // Without artifacts, Agent Framework takes the last message for the answer: the peer's own.
+        if view.artifacts.as_ref().is_some_and(Vec::is_empty) {
+            end_history_with_status(&mut view, shown);
+        }
+        view
     }
+
+    pub fn has_status_after(&self, seq: Seq) -> bool {
+        self.after(seq).any(|(_, entry)| matches!(entry.event, Event::Status { .. }))
+    }
+}
+
+fn end_history_with_status(view: &mut protocol::Task, shown: Shown) {
+    if view.status.state.is_terminal() && view.history.last() != view.status.message.as_ref() {
+        view.history.extend(view.status.message.clone());
+        keep_newest(&mut view.history, shown);
+    }
+}
+
+fn keep_newest(history: &mut Vec<Message>, shown: Shown) {
+    history.drain(..shown.history.map_or(0, |kept| history.len().saturating_sub(kept)));
 }
 
 impl Task {
     /// The status that an entry announces, if it is one.
     pub fn status(&self, seq: Seq, entry: &Entry) -> Option<Status> {
-        let Event::Status { state, parts } = &entry.event else { return None };
+        let Event::Status { state, parts, .. } = &entry.event else { return None };
         let message = (!parts.is_empty()).then(|| {
             let id = format!("{}.{seq}", self.id);
             self.claim_message(Message::new(protocol::Role::Agent, id, parts.clone()))

@@ -13,7 +13,7 @@ const NAME_BYTES: usize = 200;
 
 #[derive(Clone, Debug)]
 pub struct Prompt {
-    /// The text parts, then the data parts, one to a line.
+    /// The text parts, the data parts, then the URLs of files that the backend does not take.
     pub text: String,
     /// The file parts that the backend takes.
     pub files: Vec<Part>,
@@ -24,16 +24,28 @@ pub struct Prompt {
 
 impl Prompt {
     pub fn new(message: &Message, takes: Files) -> Self {
-        let parts = &message.parts;
-        let data = parts.iter().filter_map(Part::as_data).map(Json::as_str);
-        let lines: Vec<_> = parts.iter().filter_map(Part::as_text).chain(data).collect();
-        let mut text = lines.join("\n");
-        let has_words = !text.trim_start_matches(is_blank).is_empty();
+        Self::taking(message, |file| takes.takes(file))
+    }
 
-        let (files, refused): (Vec<_>, Vec<_>) = parts
+    /// What later turns keep of a message: its text and URLs, and nothing of inline files.
+    pub fn remembered(message: &Message) -> String {
+        Self::taking(message, |file| link(file).is_none()).text
+    }
+
+    fn taking(message: &Message, takes: impl Fn(&Part) -> bool) -> Self {
+        let parts = &message.parts;
+        let (files, mut refused): (Vec<_>, Vec<_>) = parts
             .iter()
             .filter(|part| part.is_file())
-            .partition(|file| takes.takes(file) && media_type(file) != UNREADABLE);
+            .partition(|file| takes(file) && media_type(file) != UNREADABLE);
+        let links: Vec<_> = refused.iter().copied().filter_map(link).collect();
+        refused.retain(|file| link(file).is_none());
+
+        let data = parts.iter().filter_map(Part::as_data).map(Json::as_str);
+        let lines = parts.iter().filter_map(Part::as_text).chain(data);
+        let mut text = lines.chain(links.iter().map(String::as_str)).collect::<Vec<_>>().join("\n");
+        let has_words = !text.trim_start_matches(is_blank).is_empty();
+
         let mut undelivered: Vec<_> =
             refused.iter().copied().take(NAMED_FILES).map(label).collect();
         if refused.len() > NAMED_FILES {
@@ -105,6 +117,13 @@ pub fn stand_in(place: usize) -> Part {
 /// A backend may see past these too: JavaScript trims a byte order mark, and Python some controls.
 fn is_blank(c: char) -> bool {
     c.is_whitespace() || c.is_control() || c == '\u{feff}'
+}
+
+/// The line for a file that was sent by URL. A `data:` URL is an inline file, and no address.
+fn link(file: &Part) -> Option<String> {
+    let Content::Url(url) = &file.content else { return None };
+    let is_address = !url.is_empty() && !cut(url, 5).eq_ignore_ascii_case("data:");
+    is_address.then(|| format!("[{} is at {} ]", label(file), url.replace(char::is_control, " ")))
 }
 
 fn label(file: &Part) -> String {

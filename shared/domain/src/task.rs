@@ -67,6 +67,7 @@ pub struct Task {
 pub struct Origin {
     /// The configuration that ingress used.
     pub revision: u64,
+    /// Its sender reads the output in pieces, as they are made.
     #[serde(skip_serializing_if = "is_default")]
     pub streamed: bool,
     /// Its backend keeps no conversation, so the gateway stores this turn.
@@ -78,6 +79,9 @@ pub struct Origin {
     /// It came by a slash name but in 1.0, as from OpenClaw.
     #[serde(skip_serializing_if = "is_default")]
     pub slash_in_v1: bool,
+    /// It came in 0.3 with `acceptedOutputModes: ["application/json"]`, as from CrewAI.
+    #[serde(skip_serializing_if = "is_default")]
+    pub accepts_only_json: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub hops: u8,
     #[serde(skip_serializing_if = "is_default")]
@@ -208,6 +212,12 @@ impl Task {
     pub fn has_open_question(&self) -> bool {
         self.pause().is_some_and(|pause| pause.kind == PauseKind::Question)
             && !self.cancel_requested
+    }
+
+    /// Whether the task settles if this attempt to stop its run is not confirmed either.
+    pub fn is_on_last_stop(&self) -> bool {
+        const ATTEMPTS: u32 = 5;
+        self.phase == Phase::Stopping && self.attempts + 1 >= ATTEMPTS
     }
 
     /// Whether the backend may be holding a run for the task.

@@ -105,12 +105,23 @@ fn is_public_v4(address: Ipv4Addr) -> bool {
         || address.is_documentation())
 }
 
+/// A webhook as a request asks for it.
+#[derive(Clone, Debug)]
+pub struct Registration {
+    pub config: PushConfig,
+    pub dialect: Dialect,
+    pub asks_for_tokens: bool,
+}
+
 /// A registered webhook: a subscriber whose place in the log is stored.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Webhook {
     pub config: PushConfig,
     pub dialect: Dialect,
+    /// The request that registered it asked for tokens.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub asks_for_tokens: bool,
     /// Everything up to this entry has been delivered.
     pub delivered: Seq,
     pub failures: u32,
@@ -122,10 +133,12 @@ pub struct Webhook {
 
 impl Webhook {
     /// A webhook that is owed what comes after entry `delivered`.
-    pub fn new(config: PushConfig, dialect: Dialect, log: &Log, delivered: Seq, now: Time) -> Self {
+    pub fn new(registration: &Registration, log: &Log, delivered: Seq, now: Time) -> Self {
+        let Registration { config, dialect, asks_for_tokens } = registration.clone();
         let mut webhook = Self {
             config,
             dialect,
+            asks_for_tokens,
             delivered,
             failures: 0,
             lease: None,
@@ -147,7 +160,7 @@ impl Webhook {
 
     /// Lets go until the task has more to tell.
     pub fn rest(&mut self, log: &Log, now: Time) {
-        let finished = log.task.state.is_terminal() && log.updates(self.delivered).next().is_none();
+        let finished = log.task.state.is_terminal() && !log.has_status_after(self.delivered);
         // Only a lost wake-up waits for this, so a task that has long been quiet is looked at less.
         let quiet = now - log.entries.last().map_or(now, |entry| entry.at);
         (self.lease, self.wake_at) = (None, (!finished).then_some(now + RECHECK.max(quiet / 10)));

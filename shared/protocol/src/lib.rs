@@ -21,7 +21,7 @@ pub use json::{Json, Metadata, decode};
 pub use lenient::present;
 pub use message::{Message, Role};
 pub use part::{Content, Part};
-pub use push::{Authentication, PushConfig, PushConfigList, PushConfigRef};
+pub use push::{Authentication, NestedPushConfig, PushConfig, PushConfigList, PushConfigRef};
 pub use request::{ListTasks, Method, SendConfiguration, SendMessage, TaskList, TaskQuery};
 pub use task::{Artifact, ArtifactUpdate, State, Status, StatusUpdate, StreamEvent, Task};
 pub use time::Time;

@@ -16,6 +16,7 @@ pub struct Message {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub task_id: Option<String>,
     pub role: Role,
+    #[serde(default, deserialize_with = "lenient::or_default")]
     pub parts: Vec<Part>,
     #[serde(default, deserialize_with = "lenient::or_default")]
     #[serde(skip_serializing_if = "Metadata::is_empty")]

@@ -41,6 +41,11 @@ impl Part {
         Content::Data(Json::of(value)).into()
     }
 
+    /// Text for a string, and data for any other value.
+    pub fn of_json(value: Json) -> Self {
+        value.parse().map_or(Content::Data(value.clone()), Content::Text).into()
+    }
+
     pub fn as_text(&self) -> Option<&str> {
         match &self.content {
             Content::Text(text) => Some(text),
@@ -53,6 +58,17 @@ impl Part {
             Content::Data(data) => Some(data),
             _ => None,
         }
+    }
+
+    /// An inline file's content.
+    pub fn bytes(&self) -> Option<Vec<u8>> {
+        let Content::Raw(raw) = &self.content else { return None };
+        STANDARD.decode(raw).ok()
+    }
+
+    /// Whether it is text with nothing to read.
+    pub fn is_white_space(&self) -> bool {
+        self.as_text().is_some_and(|text| text.trim().is_empty())
     }
 
     pub fn is_file(&self) -> bool {

@@ -52,6 +52,22 @@ impl TryFrom<AnyAuthentication> for Authentication {
     }
 }
 
+/// The parameters with which the .NET SDK creates a webhook.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NestedPushConfig {
+    task_id: String,
+    #[serde(default, deserialize_with = "lenient::non_empty")]
+    config_id: Option<String>,
+    config: PushConfig,
+}
+
+impl From<NestedPushConfig> for PushConfig {
+    fn from(NestedPushConfig { task_id, config_id, config }: NestedPushConfig) -> Self {
+        Self { task_id, id: config_id.unwrap_or(config.id), ..config }
+    }
+}
+
 /// Names a task's push configs, or one of them.
 #[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -72,6 +72,8 @@ pub struct SendMessage {
     pub message: Message,
     #[serde(default, deserialize_with = "lenient::or_default")]
     pub configuration: SendConfiguration,
+    #[serde(default, deserialize_with = "lenient::or_default")]
+    pub metadata: Metadata,
     /// The places of the parts that were left out of `message`.
     #[serde(skip)]
     pub unreadable_parts: Vec<usize>,
@@ -106,6 +108,8 @@ pub struct SendConfiguration {
     #[serde(alias = "return_immediately", deserialize_with = "lenient::or_default")]
     return_immediately: bool,
     blocking: Option<bool>,
+    #[serde(alias = "accepted_output_modes")]
+    accepted_output_modes: serde_json::Value,
     #[serde(alias = "history_length", deserialize_with = "lenient::count")]
     pub history_length: Option<usize>,
     #[serde(alias = "task_push_notification_config")]
@@ -114,6 +118,10 @@ pub struct SendConfiguration {
 }
 
 impl SendConfiguration {
+    pub fn accepts_only_json(&self) -> bool {
+        self.accepted_output_modes == serde_json::json!(["application/json"])
+    }
+
     /// `blocking` belongs to 0.3. In a 1.0 request it is an unknown field and has no effect.
     pub fn waits(&self, dialect: Dialect) -> bool {
         !self.return_immediately && (dialect == Dialect::V1 || self.blocking != Some(false))

@@ -1,3 +1,4 @@
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::lenient::{self, Scalar};
@@ -134,6 +135,9 @@ pub struct StatusUpdate {
     #[serde(default)]
     pub context_id: String,
     pub status: Status,
+    #[serde(default, deserialize_with = "lenient::or_default")]
+    #[serde(skip_serializing_if = "Metadata::is_empty")]
+    pub metadata: Metadata,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -166,9 +170,19 @@ impl StreamEvent {
         struct Tag {
             kind: Option<String>,
             id: Option<String>,
+            status: Option<IgnoredAny>,
+            artifact: Option<IgnoredAny>,
+            role: Option<IgnoredAny>,
         }
         let tag: Tag = serde_json::from_str(text)?;
-        match tag.kind.as_deref() {
+        // Hand-written servers leave `kind` out.
+        let by_shape = match &tag {
+            Tag { role: Some(_), .. } => Some("message"),
+            Tag { artifact: Some(_), .. } => Some("artifact-update"),
+            Tag { status: Some(_), id: None, .. } => Some("status-update"),
+            _ => None,
+        };
+        match tag.kind.as_deref().or(by_shape) {
             Some("message") => serde_json::from_str(text).map(Self::Message),
             Some("status-update") => serde_json::from_str(text).map(Self::StatusUpdate),
             Some("artifact-update") => serde_json::from_str(text).map(Self::ArtifactUpdate),

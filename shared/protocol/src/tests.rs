@@ -65,7 +65,12 @@ fn event() -> impl Strategy<Value = StreamEvent> {
         }),
         status().prop_map(move |status| {
             let (task_id, context_id) = ids();
-            StreamEvent::StatusUpdate(StatusUpdate { task_id, context_id, status })
+            StreamEvent::StatusUpdate(StatusUpdate {
+                task_id,
+                context_id,
+                status,
+                metadata: Default::default(),
+            })
         }),
         (artifact(), any::<(bool, bool)>()).prop_map(move |(artifact, (append, last_chunk))| {
             let (task_id, context_id) = ids();

@@ -162,6 +162,7 @@ impl Serialize for Event<'_> {
                 "contextId": update.context_id;
                 "status": V03(&update.status);
                 "final": self.last;
+                "metadata": update.metadata, if !update.metadata.is_empty();
             }),
             StreamEvent::ArtifactUpdate(update) => object!(serializer {
                 "kind": "artifact-update";

@@ -1,12 +1,13 @@
 //! Changing a task: draft, commit on condition that nothing has changed, else read and draft again.
 
+use domain::history::SessionChange;
 use domain::webhook::Webhook;
 use domain::{Draft, Event, Log, Phase, Refusal, Stamp, Task, TaskId, TaskKey};
 use protocol::State;
 
 use crate::line::Line;
 use crate::table::{Due, Expect, Item, Write};
-use crate::{Error, Job, Store, history, keys, listing, webhooks};
+use crate::{Error, Job, Store, keys, listing, session, webhooks};
 
 #[derive(Debug, thiserror::Error)]
 pub enum UpdateError {
@@ -23,6 +24,7 @@ pub(crate) enum Rider<'a> {
     WebhookRemoval(&'a str),
     /// Joining the line of an agent that takes this many runs at once.
     AgentLine(usize),
+    Session(&'a [SessionChange]),
 }
 
 /// One try at a commit.
@@ -54,6 +56,17 @@ impl Store {
         change: impl FnMut(&mut Draft) -> Result<T, Refusal>,
     ) -> Result<T, UpdateError> {
         self.update_with(log, &Rider::None, change).await
+    }
+
+    /// [`Self::update`], with changes to the task's session in the same transaction.
+    pub async fn update_with_session<T>(
+        &self,
+        log: &mut Log,
+        changes: &[SessionChange],
+        change: impl FnMut(&mut Draft) -> Result<T, Refusal>,
+    ) -> Result<T, UpdateError> {
+        let rider = if changes.is_empty() { Rider::None } else { Rider::Session(changes) };
+        self.update_with(log, &rider, change).await
     }
 
     pub async fn join_agent_line(&self, log: &mut Log, capacity: usize) -> Result<(), UpdateError> {
@@ -116,7 +129,7 @@ impl Store {
             && before.state != State::Completed
             && task.origin.keeps_history
         {
-            writes.push(history::write(log, &draft, stamp));
+            writes.push(session::turn(log, &draft, stamp));
         }
         for line in self.lines_left(before, task, attempt.first).await? {
             if let Some((write, next)) = line.left_by(task.id, stamp) {
@@ -131,6 +144,9 @@ impl Store {
             }
             Rider::WebhookRemoval(id) => {
                 writes.push(Write::Delete(keys::webhook(&task.key(), id), Expect::Anything));
+            }
+            Rider::Session(changes) => {
+                writes.extend(changes.iter().map(|change| session::change(task, change, stamp)));
             }
             Rider::AgentLine(capacity) => {
                 let line = self.line(keys::agent_line(&task.owner.tenant, &task.agent)).await?;
@@ -184,7 +200,10 @@ fn jobs_after(before: &Task, draft: &Draft) -> Vec<Job> {
     let after = &draft.task;
     let answered = before.pause().is_some() && matches!(after.phase, Phase::Ready(_));
     let must_stop = after.cancel_requested && !before.cancel_requested;
-    let has_news = draft.entries.iter().any(|entry| matches!(entry.event, Event::Status { .. }));
+    let has_news = draft.entries.iter().any(|entry| match &entry.event {
+        Event::Output(chunk) => chunk.last,
+        event => matches!(event, Event::Status { .. }),
+    });
     let run = ((answered || must_stop) && !after.is_held(draft.now)).then(|| Job::run(after.key()));
     let deliver = (has_news && after.webhooks > 0).then(|| Job::Deliver(after.key()));
     run.into_iter().chain(deliver).collect()

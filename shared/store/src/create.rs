@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use domain::config::{Agent, TenantConfig};
 use domain::limits::QUEUED_PER_CONTEXT;
-use domain::webhook::Webhook;
+use domain::webhook::{Registration, Webhook};
 use domain::{Draft, Log, NewTask, Phase, Stamp, TaskId, TaskKey, Time};
 use futures_util::future::{join_all, try_join};
-use protocol::{Dialect, PushConfig};
 use serde::{Deserialize, Serialize};
 
 use crate::commit::head_item;
@@ -24,7 +23,7 @@ pub struct Arrival<'a> {
     pub agent: &'a Agent,
     /// Equal for resends of one message. Unset if there is to be no deduplication.
     pub fingerprint: Option<String>,
-    pub webhook: Option<(PushConfig, Dialect)>,
+    pub webhook: Option<Registration>,
 }
 
 pub enum Created {
@@ -143,8 +142,8 @@ impl Store {
             let item = Item::new(keys::sent(&task.owner, fingerprint), stamp, &sent, expires);
             writes.push(Write::put(item, stale_fingerprint.into()));
         }
-        if let Some((config, dialect)) = &arrival.webhook {
-            let webhook = Webhook::new(config.clone(), *dialect, &log, 0, now);
+        if let Some(registration) = &arrival.webhook {
+            let webhook = Webhook::new(registration, &log, 0, now);
             writes.push(Write::put(webhooks::item(task, &webhook, stamp), Expect::Absent));
             jobs.push(Job::Deliver(task.key()));
         }

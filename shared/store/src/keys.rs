@@ -2,6 +2,7 @@
 
 use domain::{AgentId, ContextId, Owner, PeerName, Seq, TaskId, TaskKey, Tenant};
 
+use crate::Allowance;
 use crate::table::Key;
 
 /// Enough for the due index to take 10,000 tasks a second at 1,000 writes a second per key.
@@ -63,8 +64,8 @@ pub(crate) fn history(tenant: &Tenant, session: &str) -> String {
     format!("history/{tenant}/{session}")
 }
 
-pub(crate) fn rate(owner: &Owner) -> Key {
-    key(format!("rate/{owner}"), "window")
+pub(crate) fn rate(owner: &Owner, allowance: Allowance) -> Key {
+    key(format!("rate/{owner}"), if allowance == Allowance::Polls { "polls" } else { "window" })
 }
 
 pub(crate) fn waits(owner: &Owner) -> Key {

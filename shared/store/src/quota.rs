@@ -18,6 +18,13 @@ impl WindowCache {
     }
 }
 
+/// What a call counts against. Each has a window of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Allowance {
+    Requests,
+    Polls,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Admission {
     /// How many of the calls may go ahead.
@@ -34,11 +41,17 @@ pub struct WaitSlot {
 
 impl Store {
     /// Counts up to `calls` against a limit per minute, of which 0 is none.
-    pub async fn admit(&self, owner: &Owner, calls: u64, limit: u64) -> Result<Admission, Error> {
+    pub async fn admit(
+        &self,
+        owner: &Owner,
+        allowance: Allowance,
+        calls: u64,
+        limit: u64,
+    ) -> Result<Admission, Error> {
         if limit == 0 {
             return Ok(Admission { calls, retry_after: 0 });
         }
-        let (key, since) = (keys::rate(owner), self.now());
+        let (key, since) = (keys::rate(owner, allowance), self.now());
         let mut window = self.windows.lock().get(&key).cloned().unwrap_or_default();
         loop {
             let now = self.now();
@@ -94,7 +107,12 @@ impl Store {
     }
 
     /// The counters have no TTL, since a cached copy of a deleted one would admit too many.
-    pub(crate) fn quota_removal(owner: &Owner) -> [Write; 2] {
-        [keys::rate(owner), keys::waits(owner)].map(|key| Write::Delete(key, Expect::Anything))
+    pub(crate) fn quota_removal(owner: &Owner) -> [Write; 3] {
+        [
+            keys::rate(owner, Allowance::Requests),
+            keys::rate(owner, Allowance::Polls),
+            keys::waits(owner),
+        ]
+        .map(|key| Write::Delete(key, Expect::Anything))
     }
 }

@@ -1,8 +1,7 @@
 //! A task's webhooks. Each is an item with a due time of its own, so a dead one delays nothing else.
 
-use domain::webhook::Webhook;
+use domain::webhook::{Registration, Webhook};
 use domain::{Draft, Log, Refusal, Stamp, Task, TaskKey};
-use protocol::{Dialect, PushConfig};
 
 use crate::commit::Rider;
 use crate::table::{Due, Expect, Item, Range, Write};
@@ -30,15 +29,16 @@ impl Store {
     pub async fn put_webhook(
         &self,
         log: &mut Log,
-        (config, dialect): &(PushConfig, Dialect),
+        registration: &Registration,
         mut change: impl FnMut(&mut Draft) -> Result<(), Refusal>,
     ) -> Result<(), UpdateError> {
-        let replaced = self.table.get(&keys::webhook(&log.task.key(), &config.id)).await?;
+        let replaced =
+            self.table.get(&keys::webhook(&log.task.key(), &registration.config.id)).await?;
         let replaced: Option<Webhook> = replaced.map(|item| item.parse()).transpose()?;
         let make = |log: &Log| {
             // New credentials for the same webhook lose none of what it is still owed.
             let delivered = replaced.as_ref().map_or(log.seq(), |old| old.delivered);
-            Webhook::new(config.clone(), *dialect, log, delivered, self.now())
+            Webhook::new(registration, log, delivered, self.now())
         };
         self.update_with(log, &Rider::Webhook(&make), |draft| {
             if replaced.is_none() {

@@ -13,7 +13,7 @@ use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::Receiver;
 
-use super::mock::{Mock, Run, SECRET, Step};
+use super::mock::{Mock, Run, Step, complaint};
 use super::{items, merged};
 
 type Reply = Result<Response, Box<Response>>;
@@ -43,14 +43,15 @@ pub(super) fn router() -> Router<Mock> {
         .route("/hermes/v1/runs/{id}/events", get(hermes_events))
         .route("/hermes/v1/runs/{id}/approval", post(hermes_approval))
         .route("/hermes/v1/runs/{id}/stop", stop())
-        .route("/langgraph/threads/{thread}", get(langgraph_thread))
+        .route("/langgraph/threads/{thread}/state", get(langgraph_state))
         .route("/langgraph/threads/{thread}/runs/stream", start(langgraph))
         .route("/langgraph/threads/{thread}/runs/{id}", status(|run| json!({ "status": spell(&run, ["running", "success", "error", "interrupted"]) })))
         .route("/langgraph/threads/{thread}/runs/{id}/cancel", stop())
+        .route("/langgraph/threads/{thread}/runs/{id}/join", status(|_| json!({ "__error__": { "error": "ValueError", "message": complaint() } })))
         .route("/crewai/kickoff", start(crewai))
-        .route("/crewai/status/{id}", status(|run| json!({ "status": spell(&run, ["running", "completed", "error", ""]), "result": { "output": run.output }, "error": SECRET })))
+        .route("/crewai/status/{id}", status(|run| json!({ "status": spell(&run, ["running", "completed", "error", ""]), "result": { "output": run.output }, "error": complaint() })))
         .route("/crewai-clients/kickoff", start(crewai))
-        .route("/crewai-clients/{id}/status", status(|run| json!({ "state": spell(&run, ["STARTED", "SUCCESS", "FAILED", ""]), "status": SECRET, "result": run.output })))
+        .route("/crewai-clients/{id}/status", status(|run| json!({ "state": spell(&run, ["STARTED", "SUCCESS", "FAILED", ""]), "status": complaint(), "result": run.output })))
         .route("/a2a", start(a2a))
         .route("/lambda", post(lambda))
 }
@@ -107,7 +108,9 @@ fn openai(mock: Mock, headers: HeaderMap, body: Value) -> Reply {
             json!({ "choices": [{ "delta": { "content": text }, "finish_reason": null }] })
         }
         Step::Done => json!({ "choices": [{ "delta": {}, "finish_reason": "stop" }] }),
-        _ => json!({ "choices": [{ "delta": { "content": SECRET }, "finish_reason": "error" }] }),
+        _ => {
+            json!({ "choices": [{ "delta": { "content": complaint() }, "finish_reason": "error" }] })
+        }
     })
 }
 
@@ -119,7 +122,9 @@ fn openclaw(mock: Mock, headers: HeaderMap, body: Value) -> Reply {
             let output = json!([{ "type": "message", "content": [{ "type": "output_text", "text": mock.seen().runs[id].output }] }]);
             json!({ "type": "response.completed", "response": { "output": output } })
         }
-        _ => json!({ "type": "response.failed", "response": { "error": { "message": SECRET } } }),
+        _ => {
+            json!({ "type": "response.failed", "response": { "error": { "message": complaint() } } })
+        }
     })
 }
 
@@ -139,7 +144,7 @@ async fn hermes_events(State(mock): State<Mock>, Path(id): Path<usize>) -> Respo
         }
         Step::Done => json!({ "event": "run.completed", "output": mock.seen().runs[id].output }),
         Step::Stopped => json!({ "event": "run.cancelled" }),
-        _ => json!({ "event": "run.failed", "error": SECRET }),
+        _ => json!({ "event": "run.failed", "error": complaint() }),
     };
     sse(":\n".to_owned(), "message", steps, tell).unwrap()
 }
@@ -179,11 +184,11 @@ fn langgraph(mock: Mock, headers: HeaderMap, body: Value) -> Reply {
 }
 
 /// The message `breakpoint` leaves the thread as `interrupt_before` does.
-async fn langgraph_thread(State(mock): State<Mock>) -> Json<Value> {
+async fn langgraph_state(State(mock): State<Mock>) -> Json<Value> {
     let run = mock.last_run();
-    let status = if run.text == "breakpoint" { "interrupted" } else { "idle" };
+    let next = if run.text == "breakpoint" { vec!["node"] } else { vec![] };
     Json(
-        json!({ "status": status, "values": { "messages": [{ "type": "ai", "content": run.output }] }, "interrupts": {} }),
+        json!({ "next": next, "values": { "messages": [{ "type": "ai", "content": run.output }] }, "interrupts": [] }),
     )
 }
 
@@ -211,7 +216,9 @@ fn a2a(mock: Mock, headers: HeaderMap, body: Value) -> Reply {
     let task = |id: &str, run: &Run| {
         let state =
             format!("TASK_STATE_{}", spell(run, ["WORKING", "COMPLETED", "FAILED", "CANCELED"]));
-        json!({ "id": id, "contextId": "c", "status": { "state": state } })
+        let said =
+            json!({ "messageId": "m", "role": "ROLE_AGENT", "parts": [{ "text": complaint() }] });
+        json!({ "id": id, "status": { "state": state, "message": (run.status == "failed").then_some(said) } })
     };
     if let Some(id) = body["params"]["id"].as_str() {
         if body["method"] == "CancelTask" {
@@ -221,7 +228,7 @@ fn a2a(mock: Mock, headers: HeaderMap, body: Value) -> Reply {
         let found =
             find(&mock, id).map(|run| json!({ "result": merged(task(id, &run), artifacts(&run)) }));
         return Ok(Json(
-            found.unwrap_or(json!({ "error": { "code": -32001, "message": SECRET } })),
+            found.unwrap_or(json!({ "error": { "code": -32001, "message": complaint() } })),
         )
         .into_response());
     }
@@ -240,7 +247,7 @@ fn a2a(mock: Mock, headers: HeaderMap, body: Value) -> Reply {
     })
 }
 
-/// `ask` is a question, whose answer comes back with the history.
+/// `ask` is a question, whose answer comes back with the history, and `pay` needs approval.
 async fn lambda(State(mock): State<Mock>, headers: HeaderMap, Json(body): Json<Value>) -> Response {
     let (id, mut steps) = match mock.begin(&body["text"], &body, headers, false) {
         Ok(run) => run,
@@ -252,8 +259,13 @@ async fn lambda(State(mock): State<Mock>, headers: HeaderMap, Json(body): Json<V
         "completed" if run.text == "ask" => {
             Json(json!({ "question": "Which one?" })).into_response()
         }
-        "completed" => Json(json!({ "text": Some(run.output).filter(|text| !text.is_empty()) }))
-            .into_response(),
-        _ => (StatusCode::INTERNAL_SERVER_ERROR, SECRET).into_response(),
+        "completed" if run.text == "pay" && body["approval"].is_null() => {
+            Json(json!({ "approval": { "amount": 5 } })).into_response()
+        }
+        "completed" if run.text == "proxy reply" => {
+            Json(json!({ "statusCode": 200, "body": "Hi" })).into_response()
+        }
+        "completed" => Json(json!({ "text": run.output })).into_response(),
+        _ => (StatusCode::INTERNAL_SERVER_ERROR, complaint()).into_response(),
     }
 }

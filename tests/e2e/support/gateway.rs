@@ -118,7 +118,7 @@ impl Gateway {
     pub(crate) fn usual(&self) -> Value {
         let server = |backend: &str, more| {
             merged(
-                json!({ "backend": backend, "url": format!("{}/{backend}", self.mock.url) }),
+                json!({ "backend": backend, "url": format!("{}/{backend}", self.mock.url), "headers": { "x-key": super::SECRET } }),
                 more,
             )
         };
@@ -171,6 +171,23 @@ impl Gateway {
 
     pub(crate) async fn json(&self, arguments: &[&str]) -> Value {
         serde_json::from_str(&self.run(&[arguments, &["--json"]].concat()).await.unwrap()).unwrap()
+    }
+
+    /// The task as the operator sees it.
+    pub(crate) async fn shown(&self, task: &Value) -> Value {
+        self.json(&["tasks", "show", task["id"].as_str().unwrap()]).await
+    }
+
+    /// The approval that waits, once there is one.
+    pub(crate) async fn approval(&self) -> Value {
+        eventually("an approval", async || self.json(&["approvals", "list"]).await.get(0).cloned())
+            .await
+    }
+
+    /// Approves or denies the approval that waits, and returns it.
+    pub(crate) async fn decide(&self, verb: &str) -> Value {
+        let approval = self.approval().await;
+        self.json(&["approvals", verb, approval["approvalId"].as_str().unwrap()]).await
     }
 
     pub(crate) fn peer(&self, name: &str) -> Peer {

@@ -3,7 +3,8 @@
 //! - `hold`: says "first ", waits for [`Mock::release`], says "second"
 //! - `words N`, `bytes N`: says that much; `flood` never stops; `line` is one endless line
 //! - `fail`, `cut`, `empty`: end badly, after "first " except for the last
-//! - `busy` is refused twice with 429, and `refuse` with 400
+//! - `busy` is refused twice with 429 and is then `hold`; `refuse` gets 400, `unpaid` a 429 for lack
+//!   of credit, and `proxied` a bare 503 the first time
 //! - `approve` asks for approval, `eclipse` does so beside another tool, and `tangle` asks twice
 //! - anything else is said back
 
@@ -22,6 +23,13 @@ use super::eventually;
 
 /// In every key and error body, so that a leak of either can be found.
 pub(crate) const SECRET: &str = "backend-secret-0123456789";
+
+/// What an agent says when it fails.
+pub(crate) const WORDS: &str = "SKU-9 is discontinued";
+
+pub(super) fn complaint() -> String {
+    format!("{WORDS}, says {SECRET}")
+}
 
 const ASKING_BESIDE_A_TOOL: [&str; 4] =
     ["tool.started", "tool.started", "approval.request", "tool.completed"];
@@ -51,6 +59,7 @@ pub(crate) struct Run {
 pub(crate) struct Seen {
     pub(crate) runs: Vec<Run>,
     pub(crate) refused: usize,
+    pub(crate) proxied: usize,
     pub(crate) hooks: Vec<(String, HeaderMap, Value)>,
     pub(super) unheard: Vec<(usize, mpsc::Receiver<Step>)>,
 }
@@ -115,16 +124,18 @@ impl Mock {
     ) -> Result<(usize, mpsc::Receiver<Step>), Box<Response>> {
         let text = text.as_str().or(text[0]["text"].as_str()).unwrap_or_default().to_owned();
         let mut seen = self.seen();
-        if text == "refuse" || (text == "busy" && seen.refused % 3 < 2) {
-            seen.refused += usize::from(text == "busy");
-            let status = if text == "busy" {
-                StatusCode::TOO_MANY_REQUESTS
-            } else {
-                StatusCode::BAD_REQUEST
-            };
-            return Err((status, SECRET).into_response().into());
-        }
+        let refusal = match text.as_str() {
+            "refuse" => Some((StatusCode::BAD_REQUEST, complaint())),
+            "unpaid" => Some((StatusCode::TOO_MANY_REQUESTS, "insufficient_quota".to_owned())),
+            "busy" if seen.refused < 2 => Some((StatusCode::TOO_MANY_REQUESTS, complaint())),
+            "proxied" if seen.proxied == 0 => Some((StatusCode::SERVICE_UNAVAILABLE, complaint())),
+            _ => None,
+        };
         seen.refused += usize::from(text == "busy");
+        seen.proxied += usize::from(text == "proxied");
+        if let Some(refusal) = refusal {
+            return Err(refusal.into_response().into());
+        }
         let (id, (sender, steps)) = (seen.runs.len(), mpsc::channel(16));
         seen.runs.push(Run {
             text: text.clone(),
@@ -192,7 +203,7 @@ impl Mock {
                     ("forgotten", None)
                 };
             }
-            "hold" => {
+            "hold" | "busy" => {
                 say("first ").await;
                 self.gate.acquire().await.unwrap().forget();
                 say("second").await;

@@ -2,14 +2,16 @@ mod frameworks;
 mod gateway;
 mod mock;
 mod peer;
+mod playback;
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
 pub(crate) use self::gateway::{Gateway, Process, cli, stdout};
-pub(crate) use self::mock::{Mock, SECRET};
+pub(crate) use self::mock::{Mock, SECRET, WORDS};
 pub(crate) use self::peer::{Events, Peer};
+pub(crate) use self::playback::{CUT, Playback, Reply, Request, STALL, sse};
 
 /// The first `Some`. The limit only keeps a failure from hanging.
 pub(crate) async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
@@ -54,6 +56,12 @@ pub(crate) fn items(list: &Value) -> &[Value] {
 pub(crate) fn answer(task: &Value) -> String {
     let parts = items(&task["artifacts"]).iter().flat_map(|artifact| items(&artifact["parts"]));
     parts.filter_map(|part| part["text"].as_str()).collect()
+}
+
+/// The text of each artifact update, in either dialect.
+pub(crate) fn pieces(events: &[(u64, Value)]) -> Vec<&str> {
+    let updates = events.iter().map(|(_, event)| event.get("artifactUpdate").unwrap_or(event));
+    updates.filter_map(|update| update["artifact"]["parts"][0]["text"].as_str()).collect()
 }
 
 pub(crate) fn id_of(task: &Value) -> Value {

@@ -20,6 +20,11 @@ impl Peer {
         Self { headers: vec![(name, value.to_string())], ..self.clone() }
     }
 
+    /// Asks for output in pieces, by the card's extension.
+    pub(crate) fn asking_for_tokens(&self) -> Self {
+        self.with_header("a2a-extensions", domain::delivery::TOKENS_EXTENSION)
+    }
+
     pub(crate) fn with_token(&self, token: &str) -> Self {
         Self { token: token.to_owned(), ..self.clone() }
     }

@@ -9,16 +9,23 @@ use protocol::{Dialect, Error, ErrorKind, Json, Method};
 use serde_json::value::RawValue;
 
 use super::{Spelled, encode};
-use crate::call::{Call, Exchange};
+use crate::call::{Call, Exchange, Ticket, allowance_of};
 use crate::operations::{Answer, Operation, Outcome};
 use crate::response::{self, Document, Response};
 
-const MEDIA_TYPE: &str = "application/a2a+json";
+/// A2A's own type, unless the caller lists the types that it takes and that is not among them.
+/// a2a-go lists one, and reads an error only as `application/json`.
+pub(crate) fn media_type(request: &runtime::Request) -> &'static str {
+    const OWN: &str = "application/a2a+json";
+    let takes_own =
+        |accepted: &str| [OWN, "*/*", "application/*"].iter().any(|it| accepted.contains(it));
+    if request.header("accept").is_none_or(takes_own) { OWN } else { "application/json" }
+}
 
-pub(crate) fn refuse(error: &Error) -> Response {
+pub(crate) fn refuse(error: &Error, media_type: &'static str) -> Response {
     let body = encode(&error.to_http_json());
     Document { status: error.kind.http_status(), retry_after: error.retry_after, body }
-        .send(MEDIA_TYPE)
+        .send(media_type)
 }
 
 /// `path` is what follows `/a2a/v1/`.
@@ -26,10 +33,13 @@ pub(crate) async fn serve(call: Call, path: &str) -> Response {
     let call = Arc::new(call);
     let operation = call.version().and_then(|_| decode(&call, path));
     let document = |answer: Answer| Document::ok(encode(&Spelled(&answer, Dialect::V1)));
-    match Exchange::new(&call, &call.gate(1), 0).perform(operation).await {
-        Ok(Outcome::Now(answer)) => document(*answer).send(MEDIA_TYPE),
+    let polls = matches!(operation, Ok(Operation::Get(_))).then_some(Method::Get);
+    let media_type = media_type(&call.request);
+    match Exchange::new(&call, Ticket::single(&call, allowance_of(polls))).perform(operation).await
+    {
+        Ok(Outcome::Now(answer)) => document(*answer).send(media_type),
         Ok(Outcome::Later(answer)) => {
-            response::when_ready(&call, MEDIA_TYPE, async move { document(answer.await) }).await
+            response::when_ready(&call, media_type, async move { document(answer.await) }).await
         }
         Ok(Outcome::Stream(updates)) => {
             response::event_stream(updates.map(|update| match update {
@@ -41,7 +51,7 @@ pub(crate) async fn serve(call: Call, path: &str) -> Response {
                 }
             }))
         }
-        Err(error) => refuse(&error),
+        Err(error) => refuse(&error, media_type),
     }
 }
 
@@ -88,7 +98,9 @@ fn decode(call: &Call, path: &str) -> Result<Operation, Error> {
     let body = serde_json::from_slice::<&RawValue>(&call.request.body);
     let body = body.map_err(|error| ErrorKind::Parse.because(format!("Parse error: {error}")))?;
     let mut operation = Operation::decode(method, Dialect::V1, body.get())?;
-    if let (Operation::CreatePush(config), [(_, task)]) = (&mut operation, &ids[..]) {
+    if let (Operation::CreatePush(config) | Operation::CreateNestedPush(config), [(_, task)]) =
+        (&mut operation, &ids[..])
+    {
         (*task).clone_into(&mut config.task_id);
     }
     Ok(operation)

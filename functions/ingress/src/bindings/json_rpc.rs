@@ -4,13 +4,15 @@ use std::future::ready;
 use std::sync::Arc;
 
 use domain::limits::{BATCH_ENTRIES, ID_BYTES, RESPONSE_BYTES};
+use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 use protocol::{Dialect, Error, ErrorKind, Json, Method, v03};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use store::Allowance;
 
 use super::{Spelled, encode};
-use crate::call::{Call, Exchange, Gate};
+use crate::call::{Call, Exchange, Ticket, allowance_of};
 use crate::operations::{Answer, Operation, Outcome};
 use crate::response::{self, Document, Response};
 
@@ -100,26 +102,47 @@ pub(crate) async fn serve(call: Call) -> Response {
         Err(error) => return refuse(&ErrorKind::Parse.because(format!("Parse error: {error}"))),
     };
     let Ok(entries) = serde_json::from_str::<Vec<&RawValue>>(body.get()) else {
-        return single(&call, begin(Exchange::new(&call, &call.gate(1), 0), body, false).await)
-            .await;
+        let exchange = Exchange::new(&call, Ticket::single(&call, allowance(body)));
+        return single(&call, begin(exchange, body, false).await).await;
     };
     if entries.is_empty() {
         return refuse(&invalid("the batch is empty"));
     }
     if entries.len() > BATCH_ENTRIES {
-        if let Err(error) = Exchange::new(&call, &call.gate(1), 0).admitted().await {
+        if let Err(error) =
+            Exchange::new(&call, Ticket::single(&call, Allowance::Requests)).admitted().await
+        {
             return refuse(&error);
         }
         let error = ErrorKind::TooLarge
             .because(format!("The batch exceeds the {BATCH_ENTRIES} request limit"));
         return Document { status: 200, ..Addressee::unknown().refusal(&error) }.send(MEDIA_TYPE);
     }
-    let gate = call.gate(entries.len());
-    if let Err(error) = gate.clone().await {
+    let tickets = tickets(&call, &entries);
+    if let Err(error) = try_join_all(tickets.iter().map(|ticket| ticket.gate.clone())).await {
         return refuse(&error);
     }
-    let entries = entries.into_iter().map(RawValue::to_owned).collect();
-    response::when_ready(&call, MEDIA_TYPE, batch(call.clone(), gate, entries)).await
+    let entries = entries.into_iter().map(RawValue::to_owned).zip(tickets).collect();
+    response::when_ready(&call, MEDIA_TYPE, batch(call.clone(), entries)).await
+}
+
+fn allowance(entry: &RawValue) -> Allowance {
+    let name = serde_json::from_str::<Envelope>(entry.get()).ok().and_then(|it| it.method);
+    allowance_of(name.as_deref().and_then(Method::named).map(|(method, _)| method))
+}
+
+/// A batch costs one write for each allowance that it draws on.
+fn tickets(call: &Arc<Call>, entries: &[&RawValue]) -> Vec<Ticket> {
+    let allowances: Vec<_> = entries.iter().map(|entry| allowance(entry)).collect();
+    let count =
+        |allowance, among: &[Allowance]| among.iter().filter(|it| **it == allowance).count();
+    let [requests, polls] =
+        [Allowance::Requests, Allowance::Polls].map(|it| call.gate(it, count(it, &allowances)));
+    let ticket = |(place, &allowance)| {
+        let gate = if allowance == Allowance::Polls { polls.clone() } else { requests.clone() };
+        Ticket { allowance, gate, index: count(allowance, &allowances[..place]) }
+    };
+    allowances.iter().enumerate().map(ticket).collect()
 }
 
 fn invalid(problem: &str) -> Error {
@@ -239,13 +262,13 @@ async fn single(call: &Call, Begun { to, streams, outcome }: Begun) -> Response 
 
 /// Entries begin in order, so messages to one context keep theirs. Their runs overlap, but they
 /// are waited for one at a time, which keeps one task in memory and not thirty.
-async fn batch(call: Arc<Call>, gate: Gate, entries: Vec<Box<RawValue>>) -> Document {
+async fn batch(call: Arc<Call>, entries: Vec<(Box<RawValue>, Ticket)>) -> Document {
     let mut replies =
         Replies { room: RESPONSE_BYTES - entries.len() * REFUSAL_BYTES, ..Replies::default() };
     let mut waiting = Vec::new();
-    for (index, entry) in entries.iter().enumerate() {
+    for (index, (entry, ticket)) in entries.into_iter().enumerate() {
         let Begun { to: Some(to), outcome, .. } =
-            begin(Exchange::new(&call, &gate, index), entry, true).await
+            begin(Exchange::new(&call, ticket), &entry, true).await
         else {
             continue;
         };

@@ -21,6 +21,11 @@ impl Serialize for Spelled<'_> {
             (Answer::Sent(task) | Answer::Task(task), Old) => V03(task).serialize(serializer),
             (Answer::Tasks(list), _) => list.serialize(serializer),
             (Answer::Webhook(config), V1) => config.serialize(serializer),
+            (Answer::NestedWebhook(config), _) => {
+                let mut both = serde_json::json!(config);
+                both["pushNotificationConfig"] = both.clone();
+                both.serialize(serializer)
+            }
             (Answer::Webhook(config), Old) => V03(config).serialize(serializer),
             (Answer::Webhooks(configs), V1) => {
                 PushConfigList { configs: configs.clone(), next_page_token: String::new() }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_stream::stream;
+use domain::delivery::{Delivery, Feed};
 use domain::{Log, Seq, Shown, Task, Time};
 use futures_util::FutureExt;
 use protocol::{Error, ErrorKind, State, StreamEvent};
@@ -175,15 +176,16 @@ pub(super) fn stream(slot: Slot, log: Log, shown: Shown, until: Until) -> Outcom
     Outcome::Stream(Box::pin(stream! {
         let call = slot.call.clone();
         let resumes_at = last_event_id(&call).ok().flatten().filter(|seq| *seq <= log.seq());
-        let mut sent = resumes_at.unwrap_or(log.seq());
+        let sent = resumes_at.unwrap_or(log.seq());
         if resumes_at.is_none() {
             let last = until.closes_at(log.task.state);
-            yield Ok(Update { seq: sent, event: StreamEvent::Task(log.view(shown)), last });
+            yield Ok(Update { seq: sent, event: StreamEvent::Task(log.reply(shown)), last });
         }
-        let mut reader = Reader::new(&call, log, true, call.request.deadline);
+        let mut feed = Feed::after(&log, sent, shown.delivery);
+        let mut reader = Reader::new(&call, log, shown.delivery != Delivery::Answer, call.request.deadline);
         'open: loop {
             let log = &reader.follower.log;
-            for (seq, event) in log.updates(sent) {
+            for (seq, event) in feed.updates(log) {
                 let last = matches!(&event, StreamEvent::StatusUpdate(update) if until.closes_at(update.status.state));
                 yield Ok(Update { seq, event, last });
                 if last {
@@ -193,7 +195,6 @@ pub(super) fn stream(slot: Slot, log: Log, shown: Shown, until: Until) -> Outcom
             if until.closes_at(log.task.state) {
                 break;
             }
-            sent = log.seq();
             let advance = async { reader.advance().await.and(reader.confirm_token().await) };
             if let Err(error) = advance.instrument(call.span.clone()).await {
                 yield Err(error);

@@ -56,8 +56,8 @@ impl Exchange {
         let (total_size, listed) = tokio::try_join!(total, listed)?;
 
         let shown = Shown {
-            history: request.history_length.or(Some(0)),
             artifacts: request.include_artifacts,
+            ..self.shown(request.history_length.or(Some(0)))
         };
         let (mut tasks, covered) =
             self.page(&listed[..listed.len().min(page_size)], &filter, shown).await?;

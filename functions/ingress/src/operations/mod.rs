@@ -10,8 +10,8 @@ use domain::{Refusal, card};
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use protocol::{
-    Dialect, Error, ErrorKind, ListTasks, Method, PushConfig, PushConfigRef, SendMessage, Task,
-    TaskList, TaskQuery, decode, v03,
+    Dialect, Error, ErrorKind, ListTasks, Method, NestedPushConfig, PushConfig, PushConfigRef,
+    SendMessage, Task, TaskList, TaskQuery, decode, v03,
 };
 use store::UpdateError;
 
@@ -26,6 +26,8 @@ pub(crate) enum Operation {
     Cancel(TaskQuery),
     Subscribe(TaskQuery),
     CreatePush(PushConfig),
+    /// The same in the shape of the .NET SDK, which reads the reply only in that shape.
+    CreateNestedPush(PushConfig),
     GetPush(PushConfigRef),
     ListPush(PushConfigRef),
     DeletePush(PushConfigRef),
@@ -37,6 +39,7 @@ pub(crate) enum Answer {
     Task(Task),
     Tasks(TaskList),
     Webhook(PushConfig),
+    NestedWebhook(PushConfig),
     Webhooks(Vec<PushConfig>),
     Deleted,
     Card(serde_json::Value),
@@ -76,7 +79,12 @@ impl Operation {
             Method::List => Self::List(decode(params)?),
             Method::Cancel => Self::Cancel(decode(params)?),
             Method::Subscribe => Self::Subscribe(decode(params)?),
-            Method::CreatePush if dialect == Dialect::V1 => Self::CreatePush(decode(params)?),
+            Method::CreatePush if dialect == Dialect::V1 => {
+                match decode::<NestedPushConfig>(params) {
+                    Ok(nested) => Self::CreateNestedPush(nested.into()),
+                    Err(_) => Self::CreatePush(decode(params)?),
+                }
+            }
             Method::CreatePush => Self::CreatePush(decode::<v03::SetPushConfig>(params)?.into()),
             Method::GetPush => Self::GetPush(webhook()?),
             Method::ListPush => Self::ListPush(webhook()?),
@@ -107,7 +115,12 @@ impl Exchange {
             Ok(Operation::List(list)) => self.list(&list).await.map(Outcome::from),
             Ok(Operation::Cancel(query)) => self.cancel(&query).await,
             Ok(Operation::Subscribe(query)) => self.subscribe(&query).await,
-            Ok(Operation::CreatePush(config)) => self.create_push(config).await.map(Outcome::from),
+            Ok(Operation::CreatePush(config)) => {
+                self.create_push(config).await.map(|it| Answer::Webhook(it).into())
+            }
+            Ok(Operation::CreateNestedPush(config)) => {
+                self.create_push(config).await.map(|it| Answer::NestedWebhook(it).into())
+            }
             Ok(Operation::GetPush(which)) => self.get_push(&which).await.map(Outcome::from),
             Ok(Operation::ListPush(which)) => {
                 self.webhooks(&which).await.map(|all| Answer::Webhooks(all).into())
@@ -116,6 +129,12 @@ impl Exchange {
             Ok(Operation::ExtendedCard) => self.extended_card().map(Outcome::from),
             Err(error) => Err(error),
         };
+        // Neither a refusal for the rate nor the store's failure is the peer's doing.
+        let is_miss =
+            |error: &Error| !matches!(error.kind, ErrorKind::Exhausted | ErrorKind::Unavailable);
+        if outcome.as_ref().is_err_and(is_miss) {
+            self.count_as_request();
+        }
         self.admitted().await.and(outcome)
     }
 

@@ -1,6 +1,6 @@
 //! The four operations on a task's webhooks.
 
-use domain::webhook;
+use domain::webhook::{self, Registration};
 use protocol::{Error, ErrorKind, PushConfig, PushConfigRef};
 
 use super::{Answer, refused};
@@ -17,14 +17,19 @@ impl Exchange {
         Ok(config)
     }
 
-    pub(super) async fn create_push(&mut self, config: PushConfig) -> Result<Answer, Error> {
+    pub(super) fn registration(&self, config: PushConfig, task: domain::TaskId) -> Registration {
+        let config = PushConfig { task_id: task.to_string(), ..config };
+        Registration { config, dialect: self.dialect, asks_for_tokens: self.asks_for_tokens }
+    }
+
+    pub(super) async fn create_push(&mut self, config: PushConfig) -> Result<PushConfig, Error> {
         if config.task_id.is_empty() {
             return Err(Error::invalid("taskId", "it is missing"));
         }
         let mut log = self.hooked_task(&config.task_id).await?;
-        let webhook = (self.checked_webhook(config)?, self.dialect);
+        let webhook = self.registration(self.checked_webhook(config)?, log.task.id);
         self.store().put_webhook(&mut log, &webhook, |_| Ok(())).await.map_err(refused)?;
-        Ok(Answer::Webhook(webhook.0))
+        Ok(webhook.config)
     }
 
     pub(super) async fn webhooks(

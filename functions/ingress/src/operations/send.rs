@@ -3,12 +3,16 @@
 use std::pin::pin;
 use std::time::Duration;
 
+use domain::abilities::Abilities;
 use domain::approval::{Decider, Verdict};
+use domain::delivery::{Delivery, TOKENS_EXTENSION};
 use domain::limits::{HOPS, HOPS_HEADER, ID_BYTES, LOG_BYTES, MESSAGE_PARTS, QUEUED_PER_CONTEXT};
 use domain::prompt::{Prompt, SLASH_REFUSAL};
-use domain::{AgentId, ContextId, Draft, Event, Log, NewTask, Origin, Refusal, Shown, TaskId};
+use domain::{AgentId, ContextId, Draft, Event, Log, NewTask, Origin, Received, Refusal, TaskId};
 use futures_util::future::{OptionFuture, maybe_done};
-use protocol::{Dialect, Error, ErrorKind, Json, Message, PushConfig, Role, SendMessage, State};
+use protocol::{
+    Dialect, Error, ErrorKind, Json, Message, Metadata, PushConfig, Role, SendMessage, State,
+};
 use store::{Arrival, Created};
 
 use super::follow::{self, Until};
@@ -25,7 +29,7 @@ pub(crate) enum Reply {
 impl Exchange {
     pub(super) async fn send(
         &mut self,
-        SendMessage { mut message, configuration, unreadable_parts }: SendMessage,
+        SendMessage { mut message, configuration, metadata, unreadable_parts }: SendMessage,
         reply: Reply,
     ) -> Result<Outcome, Error> {
         if message.parts.is_empty() || message.parts.len() + unreadable_parts.len() > MESSAGE_PARTS
@@ -44,6 +48,12 @@ impl Exchange {
         }
         let context = message.context_id.as_deref().map(str::parse::<ContextId>).transpose();
         let context = context.map_err(|rule| Error::invalid("message.contextId", rule))?;
+        self.asks_for_tokens |= message.extensions.iter().any(|uri| uri == TOKENS_EXTENSION);
+        let origin = Origin {
+            streamed: reply == Reply::Streamed && self.delivery() != Delivery::Answer,
+            accepts_only_json: self.dialect == Dialect::V03 && configuration.accepts_only_json(),
+            ..Origin::default()
+        };
         let webhook = configuration
             .task_push_notification_config
             .map(|config| self.checked_webhook(config))
@@ -59,14 +69,14 @@ impl Exchange {
         };
         let log = match message.task_id.clone() {
             Some(task) => match has_slot.await {
-                Ok(()) => self.continue_task(&task, context, message, webhook).await,
+                Ok(()) => self.continue_task(&task, context, message, metadata, webhook).await,
                 Err(error) => Err(error),
             },
-            None => self.start_task(context, message, webhook, reply, has_slot).await,
+            None => self.start_task(context, message, metadata, webhook, origin, has_slot).await,
         };
         slot.as_mut().await;
         let slot = slot.take_output().flatten().and_then(Result::ok);
-        let shown = Shown { history: configuration.history_length, artifacts: true };
+        let shown = self.shown(configuration.history_length);
         match (log, slot) {
             (Err(error), Some(slot)) => {
                 slot.close().await;
@@ -77,9 +87,9 @@ impl Exchange {
                 let patience = Duration::from_millis(self.call.config.reply_timeout_ms);
                 let wait =
                     follow::wait(self.call.clone(), log, patience, |task| task.state.ends_a_send());
-                Ok(Outcome::Later(Box::pin(async move { Answer::Sent(wait.await.view(shown)) })))
+                Ok(Outcome::Later(Box::pin(async move { Answer::Sent(wait.await.reply(shown)) })))
             }
-            (log, None) => Ok(Answer::Sent(log?.view(shown)).into()),
+            (log, None) => Ok(Answer::Sent(log?.reply(shown)).into()),
         }
     }
 
@@ -87,8 +97,9 @@ impl Exchange {
         &self,
         context: Option<ContextId>,
         message: Message,
+        metadata: Metadata,
         webhook: Option<PushConfig>,
-        reply: Reply,
+        origin: Origin,
         has_slot: impl Future<Output = Result<(), Error>>,
     ) -> Result<Log, Error> {
         let (call, store) = (&self.call, self.store());
@@ -112,8 +123,7 @@ impl Exchange {
         let id = TaskId::generated(store.random());
         let arrival = Arrival {
             fingerprint: self.fingerprint(agent_id, &message),
-            webhook: webhook
-                .map(|config| (PushConfig { task_id: id.to_string(), ..config }, self.dialect)),
+            webhook: webhook.map(|config| self.registration(config, id)),
             config: &call.config,
             agent,
             new: NewTask {
@@ -123,8 +133,7 @@ impl Exchange {
                 agent: agent_id.clone(),
                 origin: Origin {
                     revision: call.config.revision,
-                    streamed: reply == Reply::Streamed,
-                    keeps_history: abilities.needs_history,
+                    keeps_history: abilities.needs_history && agent.history_turns > 0,
                     slash_in_v1: self.slash && self.dialect == Dialect::V1,
                     traceparent: call
                         .request
@@ -133,10 +142,9 @@ impl Exchange {
                         .map(str::to_owned),
                     opens_context,
                     hops,
-                    alone: None,
+                    ..origin
                 },
-                message: self.as_stored(message),
-                notes: prompt.notes(),
+                received: self.received(message, metadata, &prompt, abilities),
                 rejection,
             },
         };
@@ -164,6 +172,7 @@ impl Exchange {
         task: &str,
         context: Option<ContextId>,
         message: Message,
+        metadata: Metadata,
         webhook: Option<PushConfig>,
     ) -> Result<Log, Error> {
         let mut log = self.task(task).await?;
@@ -173,12 +182,11 @@ impl Exchange {
         if self.is_resend(&log, &message) {
             return Ok(log);
         }
-        let change = self.change_for(&log, self.as_stored(message.clone()))?;
+        let change = self.change_for(&log, message.clone(), metadata)?;
         let store = self.store();
         let outcome = match webhook {
             Some(config) => {
-                let webhook =
-                    (PushConfig { task_id: log.task.id.to_string(), ..config }, self.dialect);
+                let webhook = self.registration(config, log.task.id);
                 store.put_webhook(&mut log, &webhook, change).await
             }
             None => store.update(&mut log, change).await,
@@ -195,6 +203,7 @@ impl Exchange {
         &self,
         log: &Log,
         message: Message,
+        metadata: Metadata,
     ) -> Result<impl FnMut(&mut Draft) -> Result<(), Refusal> + use<>, Error> {
         let (task, peer) = (&log.task, &self.call.peer);
         if task.state != State::InputRequired {
@@ -210,7 +219,8 @@ impl Exchange {
         let still_open = peer.route(&task.context, Some(&task.agent));
         let agent =
             still_open.and_then(|id| self.call.config.agents.get(id)).ok_or_else(no_such_agent)?;
-        let prompt = Prompt::new(&message, agent.backend.abilities().files);
+        let abilities = agent.backend.abilities();
+        let prompt = Prompt::new(&message, abilities.files);
         prompt.check()?;
         if verdict.is_none() && prompt.is_slash_command() {
             return Err(Error::invalid("message.parts", SLASH_REFUSAL));
@@ -220,11 +230,12 @@ impl Exchange {
                 .because("The task has grown too large to continue; start a new one"));
         }
         let (asked, by) = (task.status_seq, Decider::Peer(peer.name.clone()));
+        let received = self.received(message, metadata, &prompt, abilities);
         Ok(move |draft: &mut Draft| match &verdict {
-            Some(verdict) => draft.decide(verdict, by.clone(), Some(message.clone())),
+            Some(verdict) => draft.decide(verdict, by.clone(), Some(received.message.clone())),
             // An answer to one question must not land on the next.
             None if draft.task.status_seq != asked => Err(Refusal::NotWaiting),
-            None => draft.answer(message.clone(), prompt.notes()),
+            None => draft.answer(received.clone()),
         })
     }
 
@@ -247,11 +258,21 @@ impl Exchange {
     }
 
     /// The head has the ids, and whatever a peer sends is the user's side of the conversation.
-    fn as_stored(&self, mut message: Message) -> Message {
+    fn received(
+        &self,
+        mut message: Message,
+        metadata: Metadata,
+        prompt: &Prompt,
+        abilities: Abilities,
+    ) -> Received {
         if message.message_id.is_empty() {
             message.message_id = TaskId::generated(self.store().random()).to_string();
         }
-        Message { task_id: None, context_id: None, role: Role::User, ..message }
+        Received {
+            message: Message { task_id: None, context_id: None, role: Role::User, ..message },
+            request_metadata: if abilities.takes_metadata { metadata } else { Metadata::new() },
+            notes: prompt.notes(),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use domain::{Refusal, Shown, Task};
+use domain::{Refusal, Task};
 use protocol::{Error, ErrorKind, State, TaskQuery};
 use store::UpdateError;
 
@@ -18,7 +18,7 @@ impl Exchange {
     pub(super) async fn get(&mut self, query: &TaskQuery) -> Result<Answer, Error> {
         let log = self.task(&query.id).await?;
         self.store().nudge(&log.task).await;
-        Ok(Answer::Task(log.view(Shown { history: query.history_length, artifacts: true })))
+        Ok(Answer::Task(log.view(self.shown(query.history_length))))
     }
 
     pub(super) async fn cancel(&mut self, query: &TaskQuery) -> Result<Outcome, Error> {
@@ -36,15 +36,14 @@ impl Exchange {
         // Until the first byte is due, the answer can still be a refusal.
         let is_decided = |task: &Task| !task.is_being_canceled();
         let log = follow::until(&self.call, log, self.call.received + KEEP_ALIVE, is_decided).await;
+        let shown = self.shown(None);
         match log.task.state {
-            State::Canceled => Ok(Answer::Task(log.view(Shown::ALL)).into()),
+            State::Canceled => Ok(Answer::Task(log.view(shown)).into()),
             state if state.is_terminal() => Err(ended()),
             _ if !log.task.cancel_requested => Err(refused(Refusal::Unstoppable.into())),
             _ => {
                 let wait = follow::wait(self.call.clone(), log, CANCEL_PATIENCE, is_decided);
-                Ok(Outcome::Later(Box::pin(
-                    async move { Answer::Task(wait.await.view(Shown::ALL)) },
-                )))
+                Ok(Outcome::Later(Box::pin(async move { Answer::Task(wait.await.view(shown)) })))
             }
         }
     }
@@ -55,10 +54,10 @@ impl Exchange {
         if resumes_at.is_some_and(|seq| seq > log.seq()) {
             return Err(Error::invalid("Last-Event-ID", "the task has no such event"));
         }
-        let has_missed_some = resumes_at.is_some_and(|seq| log.updates(seq).next().is_some());
+        let has_missed_some = resumes_at.is_some_and(|seq| log.has_status_after(seq));
         if log.task.state.is_terminal() && !has_missed_some {
             return Err(refused(Refusal::Ended.into()));
         }
-        Ok(follow::stream(self.stream_slot().await?, log, Shown::ALL, Until::Ended))
+        Ok(follow::stream(self.stream_slot().await?, log, self.shown(None), Until::Ended))
     }
 }

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use backends::{Event, Pause, PauseKind};
+use domain::history::SessionChange;
 use domain::limits::{LOG_BYTES, OUTPUT_BYTES};
-use domain::{Draft, Ending, Interruption};
+use domain::{Cause, Draft, Ending, Interruption};
 use protocol::Part;
 use store::{Job, UpdateError};
 
@@ -12,7 +13,7 @@ use super::Attendant;
 
 /// A run's id and a pause's token go in the head, which must stay small.
 const HANDLE_BYTES: usize = 2048;
-const STATUS_BYTES: usize = 1 << 20;
+pub(super) const STATUS_BYTES: usize = 1 << 20;
 /// A longer wait for a retry is left to the sweeper, and not paid for by the second.
 const LONGEST_SLEEP: Duration = Duration::from_secs(16);
 
@@ -20,16 +21,40 @@ impl Attendant<'_> {
     pub(super) async fn listen(&mut self, event: Option<Event>) -> Result<(), UpdateError> {
         let stopping = self.stopping_since.is_some();
         let has_ended = self.log.task.state.is_terminal();
-        match event.unwrap_or(Event::Lost("The agent's answer ended early.".to_owned())) {
-            Event::Started(run) if run.len() > HANDLE_BYTES => {
-                self.abort("The agent's run id is too long.").await
+        let event = event.unwrap_or(Event::Lost("The agent's answer ended early.".into()));
+        if self.is_retried_call() && matches!(event, Event::Output(_) | Event::Progress(_)) {
+            self.commit(Draft::call_taken).await?;
+        }
+        match event {
+            Event::Started(id) | Event::Context(id) if id.len() > HANDLE_BYTES => {
+                self.abort("The agent's id for the run or its context is too long.").await
             }
-            Event::Started(run) => self.commit(|draft| draft.running(run.clone())).await,
+            Event::Started(run) => {
+                if self.session.unstopped_run.take().is_some() {
+                    self.change_session(SessionChange::UnstoppedRun(None));
+                }
+                self.commit(|draft| draft.running(run.clone())).await
+            }
+            Event::Context(id) => {
+                self.change_session(SessionChange::Context(id));
+                Ok(())
+            }
+            Event::HistoryTooLong => {
+                let halved =
+                    self.worker.store.halve_history(&self.log.task, self.agent.history_turns);
+                if let Err(error) = halved.await {
+                    tracing::warn!(%error, "could not shorten the history");
+                }
+                Ok(())
+            }
             Event::Output(_) | Event::Progress(_) if has_ended => Ok(()),
             Event::Output(chunk) => match self.output.push(chunk) {
-                Ok(()) => Ok(()),
+                Ok(()) => {
+                    self.output_at = self.now();
+                    Ok(())
+                }
                 Err(_) => {
-                    self.abort(&format!(
+                    self.abort(format!(
                         "The agent's output passed the limit of {} MiB.",
                         OUTPUT_BYTES >> 20
                     ))
@@ -44,19 +69,12 @@ impl Attendant<'_> {
             Event::Paused(_) | Event::Stopped if stopping => self.finish(Ending::Canceled).await,
             Event::Paused(pause) => self.pause(pause).await,
             Event::Lapsed => self.commit(Draft::answer_missed).await,
-            Event::Done => self.finish(Ending::Completed(Vec::new())).await,
-            Event::DoneSaying(parts) if Part::memory(&parts) > STATUS_BYTES => {
-                self.finish(Ending::Failed("The agent's closing message is too large.".to_owned()))
-                    .await
-            }
-            Event::DoneSaying(parts) => self.finish(Ending::Completed(parts)).await,
-            Event::Stopped => {
-                self.finish(Ending::Failed("The run was stopped on the agent's side.".to_owned()))
-                    .await
-            }
-            Event::Failed(reason) => self.finish(Ending::Failed(reason)).await,
-            Event::Lost(reason) => self.abort(&reason).await,
-            Event::Busy(delay) => self.retry_later(delay).await,
+            Event::Done => self.complete(Vec::new()).await,
+            Event::DoneSaying(parts) => self.complete(parts).await,
+            Event::Stopped => self.fail("The run was stopped on the agent's side.".into()).await,
+            Event::Failed(failure) => self.fail(failure).await,
+            Event::Lost(reason) => self.abort(reason).await,
+            Event::Busy(delay, cause) => self.retry_later(delay, cause).await,
             Event::Unstoppable if has_ended => self.commit(Draft::settle).await,
             // Nothing runs behind a question that will now never be answered.
             Event::Unstoppable
@@ -89,6 +107,10 @@ impl Attendant<'_> {
                 Interruption::Approval { timeout, peer_decides: self.peer_may_approve().await }
             }
         };
+        // The peer may be asked about what has been made so far.
+        if matches!(kind, PauseKind::Question | PauseKind::Either) && interruption.asks_the_peer() {
+            self.output.finish_artifacts();
+        }
         let live = self.abilities.pauses_live;
         self.commit(|draft| draft.pause(interruption.clone(), parts.clone(), token.clone(), live))
             .await?;
@@ -110,11 +132,21 @@ impl Attendant<'_> {
     }
 
     /// The retry is a new invocation, which has the whole of Lambda's time limit for the run.
-    async fn retry_later(&mut self, asked: Option<Duration>) -> Result<(), UpdateError> {
+    async fn retry_later(
+        &mut self,
+        asked: Option<Duration>,
+        cause: Cause,
+    ) -> Result<(), UpdateError> {
         self.events = None;
-        let delay = self.commit(|draft| draft.call_refused(asked)).await?;
+        let cause = Box::new(cause.redacted(&self.secrets));
+        let delay = self.commit(|draft| draft.call_refused(asked, Some(cause.clone()))).await?;
         let delay = if self.log.task.cancel_requested { Duration::ZERO } else { delay };
-        tracing::info!(attempts = self.log.task.attempts, "the backend is busy or down");
+        tracing::info!(
+            attempts = self.log.task.attempts,
+            status = cause.status,
+            code = cause.code,
+            "the backend is busy or down"
+        );
         if delay <= LONGEST_SLEEP && self.now() + delay < self.leave_at {
             tokio::time::sleep(delay).await;
             self.worker.store.wake(Job::run(self.log.task.key())).await;

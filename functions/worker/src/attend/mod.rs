@@ -3,6 +3,7 @@
 //! The loop has two halves: [`steer`] acts on the stored task and the clock, and [`listen`] acts
 //! on what the backend says.
 
+mod end;
 mod listen;
 mod steer;
 
@@ -11,11 +12,11 @@ use std::time::Duration;
 
 use backends::{Backend, Events};
 use domain::abilities::Abilities;
+use domain::buffer::Buffer;
 use domain::config::Agent;
-use domain::history::Line;
+use domain::history::{Session, SessionChange};
 use domain::limits::{HANDOVER_MARGIN, LEASE};
-use domain::output::Buffer;
-use domain::{Draft, Ending, Log, Stamp, Time};
+use domain::{Draft, Event, Log, Stamp, Time};
 use futures_util::StreamExt;
 use runtime::telemetry;
 use store::UpdateError;
@@ -29,10 +30,20 @@ const FLUSH: Duration = Duration::from_secs(1);
 const ENTRIES_PER_PACE: u64 = 3000;
 /// How long output that nobody streams waits for an ending that it can share a write with.
 const LINGER: Duration = Duration::from_millis(50);
+/// How long the newest piece waits for the next, so that an artifact's last piece has text.
+const NEWEST_WAIT: Duration = Duration::from_millis(250);
 /// Between looks for a cancel or a decision.
 const POLL: Duration = Duration::from_millis(300);
 const CALL_MARGIN: Duration = Duration::from_secs(45);
 const RENEW_AFTER: Duration = Duration::from_secs(10);
+
+/// What a worker needs to call a task's backend.
+pub(crate) struct Link {
+    pub(crate) backend: Arc<dyn Backend>,
+    /// What to hide in the backend's words.
+    pub(crate) secrets: Vec<String>,
+    pub(crate) session: Session,
+}
 
 pub(crate) struct Attendant<'a> {
     worker: &'a Worker,
@@ -41,12 +52,18 @@ pub(crate) struct Attendant<'a> {
     agent: &'a Agent,
     abilities: Abilities,
     backend: Arc<dyn Backend>,
-    history: Vec<Line>,
+    secrets: Vec<String>,
+    session: Session,
+    /// Stored with the next commit.
+    session_changes: Vec<SessionChange>,
+    called_at: Time,
     /// What the backend is saying. Dropping it hangs up.
     events: Option<Events>,
     /// Set while `events` follows a request to stop.
     stopping_since: Option<Time>,
     output: Buffer,
+    /// When the newest piece of output arrived.
+    output_at: Time,
     flush_at: Time,
     poll_at: Time,
     leave_at: Time,
@@ -60,8 +77,7 @@ impl<'a> Attendant<'a> {
         log: &'a mut Log,
         id: Stamp,
         agent: &'a Agent,
-        backend: Arc<dyn Backend>,
-        history: Vec<Line>,
+        Link { backend, secrets, session }: Link,
         deadline: Time,
     ) -> Self {
         let now = worker.store.now();
@@ -81,7 +97,11 @@ impl<'a> Attendant<'a> {
             id,
             agent,
             backend,
-            history,
+            secrets,
+            session,
+            session_changes: Vec::new(),
+            called_at: now,
+            output_at: now,
         }
     }
 
@@ -126,14 +146,34 @@ impl<'a> Attendant<'a> {
         self.log.task.lease.is_some_and(|lease| lease.worker == self.id)
     }
 
+    /// Whether the call in flight follows one that was refused, which the task's status still says.
+    fn is_retried_call(&self) -> bool {
+        let task = &self.log.task;
+        self.events.is_some()
+            && task.attempts > 0
+            && matches!(task.phase, domain::Phase::Calling(_))
+    }
+
+    /// Replaces any waiting change to the same field, since a transaction takes one per item.
+    fn change_session(&mut self, change: SessionChange) {
+        self.session_changes
+            .retain(|it| std::mem::discriminant(it) != std::mem::discriminant(&change));
+        self.session_changes.push(change);
+    }
+
     fn renew_at(&self) -> Time {
         let until = self.log.task.lease.map_or(0, |lease| lease.until.0);
         Time(until.saturating_sub((LEASE - RENEW_AFTER).as_millis() as u64))
     }
 
     fn next_chore(&self) -> Time {
-        let chore = self.poll_at.min(self.renew_at());
-        if self.output.is_empty() { chore } else { chore.min(self.flush_at) }
+        self.poll_at.min(self.renew_at()).min(self.next_flush().unwrap_or(self.poll_at))
+    }
+
+    fn next_flush(&self) -> Option<Time> {
+        let waits = !self.output.has_more_than_newest();
+        let ready_at = if waits { self.output_at + NEWEST_WAIT } else { self.flush_at };
+        (!self.output.is_empty()).then_some(self.flush_at.max(ready_at))
     }
 
     /// Renews, flushes or polls if one is due.
@@ -141,8 +181,14 @@ impl<'a> Attendant<'a> {
         let now = self.now();
         if now >= self.renew_at() {
             self.commit(Draft::renew).await?;
-        } else if now >= self.flush_at && !self.output.is_empty() {
-            self.commit(|_| {}).await?;
+        } else if self.next_flush().is_some_and(|at| now >= at) {
+            let waits = now < self.output_at + NEWEST_WAIT;
+            let output = if waits { self.output.take_all_but_newest() } else { self.output.take() };
+            self.commit_output(output, |_| {}).await?;
+        } else if self.is_retried_call() && now > self.called_at + backends::CONNECT_TIMEOUT + POLL
+        {
+            // A call that has lasted this long was not turned away.
+            self.commit(Draft::call_taken).await?;
         } else if now >= self.poll_at {
             if let Err(error) = self.worker.store.catch_up(self.log).await {
                 tracing::warn!(%error, "could not look at the task");
@@ -153,12 +199,19 @@ impl<'a> Attendant<'a> {
     }
 
     /// Stores the buffered output and `change` together, if this worker still has the task.
-    async fn commit<T>(
+    async fn commit<T>(&mut self, change: impl FnMut(&mut Draft) -> T) -> Result<T, UpdateError> {
+        let output = self.output.take();
+        self.commit_output(output, change).await
+    }
+
+    async fn commit_output<T>(
         &mut self,
+        pending: Vec<Event>,
         mut change: impl FnMut(&mut Draft) -> T,
     ) -> Result<T, UpdateError> {
-        let (pending, id, seq, began) = (self.output.take(), self.id, self.log.seq(), self.now());
-        let update = self.worker.store.update(self.log, |draft| {
+        let (id, seq, began) = (self.id, self.log.seq(), self.now());
+        let session_changes = std::mem::take(&mut self.session_changes);
+        let update = self.worker.store.update_with_session(self.log, &session_changes, |draft| {
             draft.hold(id)?;
             draft.append(&pending);
             Ok(change(draft))
@@ -175,29 +228,5 @@ impl<'a> Attendant<'a> {
             self.poll_at = self.now() + POLL;
         }
         Ok(result)
-    }
-
-    /// Ends the task when its run is known to be over.
-    async fn finish(&mut self, ending: Ending) -> Result<(), UpdateError> {
-        self.events = None;
-        self.commit(|draft| {
-            draft.end(ending.clone(), false);
-            draft.settle();
-        })
-        .await
-    }
-
-    /// Fails the task although its run may be alive, which then owes the backend a stop.
-    async fn abort(&mut self, reason: &str) -> Result<(), UpdateError> {
-        tracing::warn!(reason, "giving up on the run");
-        (self.events, self.stopping_since) = (None, None);
-        let can_stop = self.abilities.stop == domain::abilities::Stop::ByRequest;
-        self.commit(|draft| match draft.task.state.is_terminal() {
-            true => draft.stop_unconfirmed(),
-            false => {
-                draft.end(Ending::Failed(reason.to_owned()), can_stop && draft.task.may_be_alive())
-            }
-        })
-        .await
     }
 }

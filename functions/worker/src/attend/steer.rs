@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use backends::{Resumption, Turn};
+use backends::{Decided, Resumption, Turn};
 use domain::abilities::Stop;
 use domain::approval::{Decider, Decision, Verdict};
 use domain::prompt::Prompt;
@@ -54,7 +54,7 @@ impl Attendant<'_> {
         } else if let Some((id, _)) =
             task.pending_approval().filter(|(_, deadline)| now >= *deadline)
         {
-            let denial = Verdict { approval_id: id.to_owned(), decision: Decision::Deny };
+            let denial = Verdict::new(id, Decision::Deny);
             // Refused only if a decision came first.
             self.commit(|draft| draft.decide(&denial, Decider::Deadline, None).is_ok()).await?;
         } else if task.pause().is_some_and(|pause| !pause.needs_watching()) {
@@ -76,12 +76,12 @@ impl Attendant<'_> {
         while self.holds_lease() && self.now() >= self.renew_at() {
             self.commit(Draft::renew).await?;
         }
-        let (Phase::Calling(reply), Some(message)) =
+        let (Phase::Calling(reply), Some((message, request_metadata))) =
             (&self.log.task.phase, self.log.newest_message())
         else {
             return Ok(());
         };
-        let mut lines = std::mem::take(&mut self.history);
+        let mut lines = self.session.history.clone();
         if self.abilities.needs_history && reply.is_some() {
             lines.extend(history::of_task(self.log));
             lines.pop();
@@ -89,20 +89,28 @@ impl Attendant<'_> {
         let turn = Turn {
             prompt: Prompt::new(message, self.abilities.files),
             message: message.clone(),
+            request_metadata: request_metadata.clone(),
+            context: self.session.context.clone(),
+            opens_context: self.log.task.origin.opens_context,
             history: history::bounded(lines),
             seq: self.log.seq(),
         };
         let backend = self.backend.clone();
+        self.called_at = self.now();
         self.events = Some(match reply {
-            None => backend.start(turn),
+            None => backends::start(backend, turn, self.session.unstopped_run.clone()),
             Some(reply) => backend.resume(Resumption {
                 run: self.log.task.run.clone().unwrap_or_default(),
                 token: reply.pause.token.clone(),
-                decision: if let Answer::Decision(decision) = reply.answer {
-                    Some(decision)
-                } else {
-                    None
-                },
+                decided: self
+                    .log
+                    .approvals()
+                    .pop()
+                    .filter(|_| reply.answer != Answer::Message)
+                    .map(|approval| Decided {
+                        resolution: approval.resolution(),
+                        request: approval.parts,
+                    }),
                 turn,
             }),
         });

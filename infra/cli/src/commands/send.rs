@@ -4,7 +4,6 @@ use anyhow::{Context, Result, bail, ensure};
 use backends::{Caller, Connector, Credentials, Event, Events, Turn};
 use domain::abilities::Files;
 use domain::config::{Backend, is_loopback};
-use domain::prompt::Prompt;
 use domain::token::Token;
 use domain::{AgentId, ContextId, PeerName, TaskId};
 use futures_util::StreamExt;
@@ -128,17 +127,15 @@ impl Destination {
     pub(crate) fn start(self, text: &str, context: &ContextId) -> Result<Events> {
         ensure!(!text.trim().is_empty(), "the text is empty");
         let message = Message::new(Role::User, "cli".to_owned(), vec![Part::text(text)]);
-        let turn = Turn {
-            prompt: Prompt::new(&message, Files::Any),
-            message,
-            history: Vec::new(),
-            seq: 0,
-        };
         let caller = Caller::of_operator(TaskId::generated(System.random()), context.clone());
         let credentials = Credentials { key: self.token, ..Credentials::default() };
         Ok(Connector::new(None)?
-            .connect(&Backend::A2a { url: self.url }, &credentials, caller)
-            .start(turn))
+            .connect(
+                &Backend::A2a { url: self.url, tenant: None, forward: Default::default() },
+                &credentials,
+                caller,
+            )
+            .start(Turn::of(message, Files::Any)))
     }
 
     /// Follows the task until it ends or asks for input, showing `watch` each event.
@@ -172,12 +169,16 @@ impl Destination {
                 Event::Failed(reason) if sent.id.is_none() => bail!(
                     "{url} took no task: {reason} Check the token (with --url, A2A_TOKEN), and that this is the JSON-RPC endpoint, as in …/a2a/v1. A gateway takes up to 30 s to follow an apply."
                 ),
-                Event::Failed(reason) => (sent.state, sent.message) = ("failed", Some(reason)),
+                Event::Failed(failure) => {
+                    (sent.state, sent.message) = ("failed", Some(failure.to_string()))
+                }
                 Event::Lost(reason) => bail!(reason),
-                Event::Busy(_) => {
+                Event::Busy(..) => {
                     bail!("{url} cannot be reached, or its rate limit is used up")
                 }
-                Event::Progress(_) | Event::Lapsed | Event::Unstoppable => {}
+                Event::Context(id) => sent.context_id = id,
+                Event::Progress(_) | Event::Lapsed | Event::HistoryTooLong | Event::Unstoppable => {
+                }
             }
         }
         sent.text = sent
@@ -191,14 +192,15 @@ impl Destination {
 }
 
 impl Target {
-    /// Why a task of this gateway ended as it did. A sender is told only that it did.
+    /// Why a task of this gateway ended as it did, with the agent's own words.
     pub(crate) async fn explain(&self, sent: &mut Sent) {
         let Some(id) = sent.id.as_ref().and_then(|id| id.parse().ok()) else { return };
         if let Ok(log) = self.task(id).await
-            && let Some(message) =
-                log.view(domain::Shown { history: Some(0), artifacts: false }).status.message
+            && let Some(message) = log.status().and_then(|status| status.message)
         {
-            (sent.state, sent.message) = (log.task.state.name(), Some(message.text()));
+            let said = log.failure().map(|cause| format!(" The agent said: {cause}"));
+            (sent.state, sent.message) =
+                (log.task.state.name(), Some(message.text() + &said.unwrap_or_default()));
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use domain::config::{Agent, Backend, PeerSettings};
-use domain::limits::HANDOVER_MARGIN;
+use domain::config::{Agent, Backend, Forward, PeerSettings};
+use domain::limits::{HANDOVER_MARGIN, HISTORY_TURNS};
 use domain::token::Token;
 use domain::{AgentId, PeerName};
 use protocol::Json;
@@ -12,15 +12,21 @@ use reqwest::header::{HeaderName, HeaderValue};
 use serde_json::{Map, Value, json};
 
 use super::DesiredPeer;
-use super::file::{self, Kind, Pauses};
+use super::file::{self, Forwarded, Kind, Pauses};
 use super::resolve::{Surroundings, within};
 use crate::target::Deployment;
 
-const FOR_ALL: &[&str] =
-    &["backend", "description", "timeoutMs", "approvalTimeoutMs", "maxConcurrentRuns"];
+const FOR_ALL: &[&str] = &[
+    "backend",
+    "description",
+    "timeoutMs",
+    "approvalTimeoutMs",
+    "maxConcurrentRuns",
+    "showFailures",
+];
 const FOR_SERVERS: &[&str] = &["url", "apiKey", "headers", "allowHttp"];
 /// Inherited only together, so that a key never goes to another address than its own.
-const ADDRESS: [&str; 3] = ["url", "apiKey", "headers"];
+const ADDRESS: [&str; 4] = ["url", "apiKey", "headers", "peer"];
 const THIRTY_DAYS_MS: u64 = 2_592_000_000;
 
 impl Kind {
@@ -31,15 +37,18 @@ impl Kind {
     fn keys(self) -> [&'static [&'static str]; 2] {
         match self {
             Self::Echo => [&[], &[]],
-            Self::OpenAi => [FOR_SERVERS, &["model", "instructions", "images"]],
-            Self::Hermes => [FOR_SERVERS, &["model", "instructions", "shared"]],
+            Self::OpenAi => [
+                FOR_SERVERS,
+                &["model", "instructions", "images", "body", "historyTurns", "forward"],
+            ],
+            Self::Hermes => [FOR_SERVERS, &["model", "instructions", "shared", "historyTurns"]],
             Self::OpenClaw => {
                 [FOR_SERVERS, &["agent", "instructions", "shared", "allowOwnerTools"]]
             }
-            Self::LangGraph => [FOR_SERVERS, &["assistant", "images", "pauses"]],
-            Self::CrewAi => [FOR_SERVERS, &["input"]],
-            Self::Lambda => [&[], &["function"]],
-            Self::A2a => [&[], &["peer", "pauses"]],
+            Self::LangGraph => [FOR_SERVERS, &["assistant", "images", "pauses", "outputKey"]],
+            Self::CrewAi => [FOR_SERVERS, &["input", "inputs"]],
+            Self::Lambda => [&[], &["function", "historyTurns"]],
+            Self::A2a => [FOR_SERVERS, &["peer", "tenant", "pauses", "forward"]],
         }
     }
 }
@@ -131,6 +140,9 @@ pub(super) fn resolve(
             .map(|runs| runs as usize),
         pauses_are_questions: settings.pauses == Some(Pauses::Questions),
         shared: settings.shared == Some(true),
+        show_failures: settings.show_failures == Some(true),
+        history_turns: within("historyTurns", settings.history_turns, 0..=HISTORY_TURNS as u64)?
+            .map_or(usual.history_turns, |turns| turns as usize),
         ..usual
     };
     let downstream = settings
@@ -171,6 +183,9 @@ fn backend(
 ) -> Result<Backend> {
     let file::Agent { model, instructions, agent, .. } = settings;
     let images = settings.images == Some(true);
+    let forwards = |what| settings.forward.as_ref().is_some_and(|all| all.contains(&what));
+    let forward =
+        Forward { caller: forwards(Forwarded::Caller), metadata: forwards(Forwarded::Metadata) };
     let url = || {
         let url = settings
             .url
@@ -181,17 +196,30 @@ fn backend(
     };
     Ok(match kind {
         Kind::Echo => Backend::Echo,
-        Kind::A2a => Backend::A2a {
-            url: downstream
-                .and_then(|peer| peer.url.clone())
-                .context("peer: name a peer that has a `url`")?,
-        },
-        Kind::OpenAi => Backend::OpenAi {
-            url: url()?,
-            model: model.context("model: it is missing")?,
-            instructions,
-            images,
-        },
+        Kind::A2a => {
+            let url = match downstream {
+                Some(_) if settings.url.is_some() || settings.api_key.is_some() => {
+                    bail!(
+                        "peer: it gives the URL and the token, so leave out either it or `url` and `apiKey`"
+                    )
+                }
+                Some(peer) => peer.url.clone().context("peer: name a peer that has a `url`")?,
+                None => url()?,
+            };
+            ensure!(
+                !url.path().contains("/.well-known/"),
+                "url: this is the address of a card; give the JSON-RPC endpoint that the card names"
+            );
+            Backend::A2a { url, tenant: settings.tenant, forward }
+        }
+        Kind::OpenAi => {
+            let body = settings.body.clone().unwrap_or_default();
+            if let Some(key) = ["messages", "stream"].iter().find(|key| body.contains_key(**key)) {
+                bail!("body.{key}: the gateway writes this field itself; leave it out");
+            }
+            let model = model.context("model: it is missing");
+            Backend::OpenAi { url: url()?, model: model?, instructions, images, body, forward }
+        }
         Kind::Hermes => Backend::Hermes { url: url()?, model, instructions },
         Kind::OpenClaw => {
             let is_bearer = |(name, value): (&String, &Token)| {
@@ -212,9 +240,16 @@ fn backend(
             url: url()?,
             assistant: settings.assistant.unwrap_or("agent".to_owned()),
             images,
+            output_key: settings.output_key,
         },
         Kind::CrewAi => {
-            Backend::CrewAi { url: url()?, input: settings.input.unwrap_or("message".to_owned()) }
+            let (url, inputs) = (url()?, settings.inputs.unwrap_or_default());
+            let input = settings.input.unwrap_or("message".to_owned());
+            ensure!(
+                !inputs.contains_key(&input),
+                "inputs.{input}: this input takes the peer's text; name another in `input`"
+            );
+            Backend::CrewAi { url, input, inputs }
         }
         Kind::Lambda => {
             let function = settings.function.context("function: it is missing")?;

@@ -6,6 +6,7 @@ use domain::token::Token;
 use domain::{AgentId, PeerName};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use url::Url;
 
 /// One tenant of a2a-gateway.
@@ -36,8 +37,10 @@ pub(super) struct File {
     pub(super) default_agent: Option<AgentId>,
     /// How long a send blocks before it returns the working task: 5,000 to 600,000. Default 120,000.
     pub(super) reply_timeout_ms: Option<u64>,
-    /// Requests per peer in a sliding minute; 0 is no limit. Default 30.
+    /// Requests per peer in a sliding minute, beside twenty times as many polls; 0 is no limit. Default 30.
     pub(super) rate_limit_per_minute: Option<u64>,
+    /// How peers get output: each artifact whole, or in pieces as it is made. Default "answer".
+    pub(super) stream: Option<Stream>,
     /// Open streams and waiting sends per peer: 1 to 10,000. Default 50.
     pub(super) max_open_waits: Option<u64>,
     /// A task's life, waiting included: 1 to 720. Default 24.
@@ -89,7 +92,11 @@ pub(super) struct Agent {
     pub(super) approval_timeout_ms: Option<u64>,
     /// Runs at once; other tasks wait in order. Unset: no limit.
     pub(super) max_concurrent_runs: Option<u64>,
-    /// The backend's base URL.
+    /// Peers see the backend's own words about a failure. The operator always can.
+    pub(super) show_failures: Option<bool>,
+    /// openai, hermes, lambda: how many earlier turns go with a message: 0 to 50. Default 50.
+    pub(super) history_turns: Option<u64>,
+    /// The backend's base URL. For a2a, its JSON-RPC endpoint.
     #[schemars(with = "Option<String>")]
     pub(super) url: Option<Url>,
     /// The backend's key. It is stored as a secret.
@@ -104,6 +111,10 @@ pub(super) struct Agent {
     pub(super) model: Option<String>,
     /// openai, hermes, openclaw: a system prompt.
     pub(super) instructions: Option<String>,
+    /// openai: fields for each request, such as max_tokens; any but messages and stream.
+    pub(super) body: Option<Map<String, Value>>,
+    /// openai, a2a: what the agent learns beside the message. Default: nothing.
+    pub(super) forward: Option<BTreeSet<Forwarded>>,
     /// openai, langgraph: the model takes images.
     pub(super) images: Option<bool>,
     /// hermes, openclaw: several peers may reach this server, and so share its memory and files.
@@ -114,13 +125,19 @@ pub(super) struct Agent {
     pub(super) allow_owner_tools: Option<bool>,
     /// langgraph: the assistant's id or the graph's name. Default "agent".
     pub(super) assistant: Option<String>,
+    /// langgraph: the state key with the answer, where that is not the last message.
+    pub(super) output_key: Option<String>,
     /// langgraph, a2a: what a pause is where the backend does not say. Default "approvals".
     pub(super) pauses: Option<Pauses>,
     /// crewai: the crew's input that takes the text. Default "message".
     pub(super) input: Option<String>,
+    /// crewai: the crew's other inputs, with their values.
+    pub(super) inputs: Option<Map<String, Value>>,
     /// lambda: the function's name or ARN.
     pub(super) function: Option<String>,
-    /// a2a: the peer whose `url` and `outboundToken` are used.
+    /// a2a: the `tenant` of the agent's interface, if its card gives one.
+    pub(super) tenant: Option<String>,
+    /// a2a: a peer whose `url` and `outboundToken` are used, in place of `url` and `apiKey`.
     #[schemars(with = "Option<String>")]
     pub(super) peer: Option<PeerName>,
 }
@@ -130,6 +147,20 @@ pub(super) struct Agent {
 pub(super) enum Pauses {
     Approvals,
     Questions,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Forwarded {
+    Caller,
+    Metadata,
+}
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Stream {
+    Answer,
+    Tokens,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -150,6 +181,8 @@ pub(super) struct Peer {
     pub(super) webhooks: Vec<String>,
     /// Its own limit, in place of the tenant's.
     pub(super) rate_limit_per_minute: Option<u64>,
+    /// How it gets output, in place of the tenant's setting.
+    pub(super) stream: Option<Stream>,
     /// Its JSON-RPC endpoint.
     #[schemars(with = "Option<String>")]
     pub(super) url: Option<Url>,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use domain::config::{Backend, PeerSettings, TenantConfig, is_loopback};
+use domain::config::{Backend, PeerSettings, Stream, TenantConfig, is_loopback};
 use domain::token::Token;
 use domain::webhook::ANY_PUBLIC;
 use domain::{AgentId, PeerName};
@@ -79,7 +79,7 @@ pub(super) fn resolve(file: File, deployment: &Deployment) -> Result<Desired> {
     let mut config = settings(&file, deployment)?;
     let mut peers = BTreeMap::new();
     for (name, peer) in &file.peers {
-        let resolved = resolve_peer(name, peer, &mut surroundings);
+        let resolved = resolve_peer(name, peer, file.stream, &mut surroundings);
         peers.insert(name.clone(), resolved.map_err(|error| anyhow!("peers.{name}.{error:#}"))?);
     }
     for (name, defaults) in &file.defaults {
@@ -174,6 +174,7 @@ fn settings(file: &File, deployment: &Deployment) -> Result<TenantConfig> {
 fn resolve_peer(
     name: &PeerName,
     peer: &file::Peer,
+    tenants_stream: Option<file::Stream>,
     surroundings: &mut Surroundings<'_>,
 ) -> Result<DesiredPeer> {
     let inbound = peer.inbound.unwrap_or(true);
@@ -221,6 +222,10 @@ fn resolve_peer(
         may_approve: peer.may_approve.clone(),
         webhooks: peer.webhooks.iter().enumerate().map(origin).collect::<Result<_>>()?,
         rate_limit_per_minute: within("rateLimitPerMinute", peer.rate_limit_per_minute, RATES)?,
+        stream: match peer.stream.or(tenants_stream) {
+            Some(file::Stream::Tokens) => Stream::Tokens,
+            Some(file::Stream::Answer) | None => Stream::Answer,
+        },
         url: peer.url.clone(),
         outbound_key,
         ..PeerSettings::default()

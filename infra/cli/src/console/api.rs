@@ -149,7 +149,7 @@ async fn send(State(console): Shared, Json(task): Json<TestTask>) -> Answer<Valu
         .context("the gateway did not answer")?
     {
         Event::Started(run) => Ok(Json(json!({ "id": backends::a2a_task_id(&run) }))),
-        Event::Failed(reason) | Event::Lost(reason) => Err(anyhow!(reason).into()),
+        Event::Failed(failure) | Event::Lost(failure) => Err(anyhow!(failure).into()),
         _ => {
             Err(anyhow!("the gateway cannot be reached, or the peer's rate limit is used up")
                 .into())

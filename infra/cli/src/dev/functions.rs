@@ -5,33 +5,45 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::body::{Body, Bytes};
-use axum::extract::{DefaultBodyLimit, Query, State};
+use axum::body::{Body, BodyDataStream};
+use axum::extract::{Query, State};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use http::request::Parts;
 use ingress::Ingress;
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(900);
-/// Lambda's own limit. Ingress refuses at a lower one, with a proper error.
+/// Lambda's own limit.
 pub(super) const PAYLOAD_BYTES: usize = 6 << 20;
 
 pub(super) fn router(ingress: Arc<Ingress>) -> Router {
-    Router::new().fallback(handle).layer(DefaultBodyLimit::max(PAYLOAD_BYTES)).with_state(ingress)
+    Router::new().fallback(handle).with_state(ingress)
+}
+
+/// Keeps just enough of a body that is too large for ingress to refuse it in A2A's terms. The rest
+/// is read too, since a client that is cut off while it writes never sees the reply.
+async fn read(mut chunks: BodyDataStream) -> Vec<u8> {
+    let mut body = Vec::new();
+    while let Some(Ok(chunk)) = chunks.next().await {
+        if body.len() <= domain::limits::REQUEST_BYTES {
+            body.extend_from_slice(&chunk);
+        }
+    }
+    body
 }
 
 async fn handle(
     State(ingress): State<Arc<Ingress>>,
     Query(query): Query<Vec<(String, String)>>,
     parts: Parts,
-    body: Bytes,
+    body: Body,
 ) -> Response {
     let request = runtime::Request {
         method: parts.method,
         path: parts.uri.path().to_owned(),
         query,
         headers: parts.headers,
-        body,
+        body: read(body.into_data_stream()).await.into(),
         prefix: String::new(),
         id: uuid::Uuid::new_v4().to_string(),
         deadline: ingress.store.now() + TIMEOUT,

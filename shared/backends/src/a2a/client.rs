@@ -1,19 +1,31 @@
 //! JSON-RPC calls to another A2A agent.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use domain::Cause;
+use domain::delivery::TOKENS_EXTENSION;
 use domain::limits::HOPS_HEADER;
-use protocol::{Dialect, ErrorKind, Json, Method, StreamEvent};
+use protocol::{Dialect, ErrorKind, Json, Metadata, Method, StreamEvent};
 use reqwest::RequestBuilder;
-use reqwest::header::{ACCEPT, CONTENT_TYPE};
+use reqwest::header::ACCEPT;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::http::{self, Frames, Http};
 use crate::{Event, reason};
 
+/// OpenClaw counts calls over a minute, and does not say when there is room again.
+const LIMITED_WAIT: Duration = Duration::from_secs(5);
+const INTERNAL_ERROR: i32 = -32603;
+
 pub(super) struct Client {
     pub(super) http: Http,
     pub(super) hops: u8,
+    pub(super) tenant: Option<String>,
+    /// The agent is known to limit how often it is called.
+    pub(super) is_limited: AtomicBool,
 }
 
 #[derive(Serialize)]
@@ -21,44 +33,98 @@ struct Request<'a> {
     jsonrpc: &'a str,
     id: &'a str,
     method: &'a str,
-    params: &'a Json,
+    params: Metadata,
 }
 
 #[derive(Deserialize)]
 struct Response {
-    result: Option<Box<serde_json::value::RawValue>>,
-    error: Option<Refusal>,
+    result: Option<Box<RawValue>>,
+    error: Option<RpcError>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct Refusal {
+struct RpcError {
     code: i32,
+    message: Option<String>,
     #[serde(default)]
-    message: String,
+    data: Value,
+}
+
+/// A JSON-RPC error, or an HTTP status that says no more than that the request was not taken.
+pub(super) struct Refusal {
+    code: Option<i32>,
+    pub(super) cause: Cause,
+}
+
+impl From<RpcError> for Refusal {
+    fn from(RpcError { code, message, data }: RpcError) -> Self {
+        let detail = data.as_str().map(|detail| format!(": {detail}")).unwrap_or_default();
+        let message = message.unwrap_or_default() + &detail;
+        Self {
+            code: Some(code),
+            cause: Cause { status: None, code: Some(code.to_string()), message },
+        }
+    }
 }
 
 impl Refusal {
+    /// Some agents give a JSON-RPC error an HTTP 4xx.
+    fn of_status(refusal: http::Refusal) -> Result<Self, Event> {
+        if !matches!(refusal.status, 400 | 404..=406 | 409 | 415 | 422 | 501) {
+            return Err(refusal.into());
+        }
+        let error = http::parse::<Response>(&refusal.body).ok().and_then(|it| it.error);
+        Ok(Self { code: error.map(|error| error.code), cause: refusal.cause })
+    }
+
     pub(super) fn is(&self, kinds: &[ErrorKind]) -> bool {
-        kinds.iter().any(|kind| kind.code() == self.code)
+        kinds.iter().any(|kind| Some(kind.code()) == self.code)
+    }
+
+    fn says(&self, words: &str) -> bool {
+        self.cause.message.to_lowercase().contains(words)
     }
 
     /// The method, its dialect or streaming is not on offer, so nothing was started.
     pub(super) fn wants_another_way(&self) -> bool {
-        // The 0.3 Python server has no code of its own for this.
-        self.message.starts_with("Streaming is not supported")
-            || self.is(&[
-                ErrorKind::MethodNotFound,
-                ErrorKind::UnsupportedOperation,
-                ErrorKind::VersionNotSupported,
-            ])
+        use ErrorKind::{
+            InvalidRequest, MethodNotFound, UnsupportedOperation, VersionNotSupported,
+        };
+        // The 0.3 Python server has no code of its own for the first. Before 0.3.1 it calls an
+        // unknown method an invalid request.
+        self.says("streaming is not supported")
+            || self.code.is_none()
+            || self.is(&[MethodNotFound, InvalidRequest, UnsupportedOperation, VersionNotSupported])
     }
 
-    pub(super) fn into_event(self) -> Event {
-        // OpenClaw's way of saying 429.
-        if self.code == -32000 && self.message.contains("rate limited") {
-            return Event::Busy(Some(Duration::from_secs(5)));
-        }
-        Event::Failed(format!("The agent refused the request (error {}).", self.code))
+    /// Nothing was started, and the `contextId` may be why.
+    pub(super) fn may_blame_context(&self) -> bool {
+        let names =
+            ["contextid", "context_id", "context id", "unknown context", "context not found"];
+        self.is(&[ErrorKind::InvalidParams, ErrorKind::TaskNotFound])
+            || names.iter().any(|name| self.says(name))
+    }
+
+    /// OpenClaw's way of saying 429.
+    fn is_rate_limit(&self) -> bool {
+        self.code == Some(-32000) && self.says("rate limit")
+    }
+
+    /// OpenClaw's channel, which takes 30 calls a minute, turns a stream down in these words.
+    fn reveals_a_limit(&self) -> bool {
+        self.is_rate_limit() || self.says("supported methods are sendmessage and gettask")
+    }
+}
+
+impl From<Refusal> for Event {
+    fn from(refusal: Refusal) -> Self {
+        let name = match (refusal.code, refusal.cause.status) {
+            _ if refusal.is_rate_limit() => return Self::Busy(Some(LIMITED_WAIT), refusal.cause),
+            (Some(INTERNAL_ERROR), _) => return Self::failed(reason::ERROR).because(refusal.cause),
+            (Some(code), _) => format!("error {code}"),
+            (None, status) => format!("HTTP {}", status.unwrap_or_default()),
+        };
+        Self::failed(&format!("The agent refused the request ({name}).")).because(refusal.cause)
     }
 }
 
@@ -69,22 +135,14 @@ pub(super) struct Reply {
 }
 
 pub(super) fn read(response: impl AsRef<[u8]>) -> Result<Result<StreamEvent, Refusal>, Event> {
-    match http::parse(response)? {
-        Response { error: Some(refusal), .. } => Ok(Err(refusal)),
+    match http::parse(&response)? {
+        Response { error: Some(error), .. } => Ok(Err(error.into())),
         Response { result, .. } => {
-            let event = result.and_then(|result| StreamEvent::parse(result.get()).ok());
-            event.map(Ok).ok_or(Event::lost(reason::GARBLED))
+            StreamEvent::parse(result.as_deref().map_or("null", RawValue::get))
+                .map(Ok)
+                .map_err(|error| http::garbled(error, &String::from_utf8_lossy(response.as_ref())))
         }
     }
-}
-
-/// Some agents give a JSON-RPC error an HTTP 4xx. Only one of A2A's own says more than the status.
-fn refusal_in(body: &[u8]) -> Option<Refusal> {
-    use ErrorKind::{InvalidParams, TaskNotCancelable, TaskNotFound};
-    let is_telling = |it: &Refusal| {
-        it.wants_another_way() || it.is(&[InvalidParams, TaskNotCancelable, TaskNotFound])
-    };
-    read(body).ok()?.err().filter(is_telling)
 }
 
 impl Client {
@@ -94,17 +152,20 @@ impl Client {
         dialect: Dialect,
         params: &Json,
     ) -> RequestBuilder {
+        let mut params: Metadata = params.parse().unwrap_or_default();
+        let tenant = self.tenant.as_ref().filter(|_| dialect == Dialect::V1);
+        params.extend(tenant.map(|tenant| ("tenant".to_owned(), Json::of(tenant))));
+        let accepted = if method.streams() {
+            "text/event-stream, application/json"
+        } else {
+            "application/json"
+        };
         self.http
             .post(&[], &Request { jsonrpc: "2.0", id: "1", method: method.name(dialect), params })
             .header("a2a-version", if dialect == Dialect::V1 { "1.0" } else { "0.3" })
-            .header(
-                ACCEPT,
-                if method.streams() {
-                    "text/event-stream, application/json"
-                } else {
-                    "application/json"
-                },
-            )
+            // Another gateway then sends pieces, which this one's readers may want.
+            .header("a2a-extensions", TOKENS_EXTENSION)
+            .header(ACCEPT, accepted)
             .header(HOPS_HEADER, u16::from(self.hops) + 1)
     }
 
@@ -114,20 +175,17 @@ impl Client {
         dialect: Dialect,
         params: &Json,
     ) -> Result<Result<Reply, Refusal>, Event> {
-        let response = http::send_once(self.request(method, dialect, params)).await?;
-        let status = response.status();
-        if status.is_client_error() {
-            let body = http::body(response).await.unwrap_or_default();
-            return refusal_in(&body).map(Err).ok_or(http::not_accepted(status));
-        }
-        let response = http::accepted(response)?;
-        let media_type = response.headers().get(CONTENT_TYPE);
-        if !media_type.is_some_and(|it| it.as_bytes().starts_with(b"text/event-stream")) {
-            return Ok(read(http::body(response).await?)?.map(|first| Reply { first, rest: None }));
-        }
-        let mut frames = Frames::with_keep_alives(response);
-        let first = frames.next().await?.ok_or(Event::lost(reason::CUT))?;
-        Ok(read(first.data)?.map(|first| Reply { first, rest: Some(frames) }))
+        let reply = match http::send_once(self.request(method, dialect, params)).await? {
+            Err(refusal) => Err(Refusal::of_status(refusal)?),
+            Ok(response) => {
+                // Until the first event there is no task to ask about, so silence ends nothing.
+                let mut frames = Frames::of(response);
+                let first = frames.next().await?.ok_or_else(|| frames.ended_early())?;
+                read(first.data)?
+                    .map(|first| Reply { first, rest: Some(frames.with_keep_alives()) })
+            }
+        };
+        Ok(reply.inspect_err(|it| _ = self.is_limited.fetch_or(it.reveals_a_limit(), Relaxed)))
     }
 
     /// A harmless call, repeated until it is answered.
@@ -137,12 +195,26 @@ impl Client {
         dialect: Dialect,
         params: &Json,
     ) -> Result<Result<StreamEvent, Refusal>, Event> {
-        let answered = http::insist(|| self.request(method, dialect, params)).await?;
-        if answered.is_refusal()
-            && let Some(refusal) = refusal_in(&answered.body)
-        {
-            return Ok(Err(refusal));
+        let mut wait = LIMITED_WAIT;
+        loop {
+            let answer = match http::insist(|| self.request(method, dialect, params)).await? {
+                Ok(body) => Some(read(body)?),
+                Err(http::Refusal { status: 429, .. }) => None,
+                Err(refusal) => {
+                    Some(Err(Refusal::of_status(refusal).map_err(Event::with_run_alive)?))
+                }
+            };
+            match answer {
+                Some(Err(Refusal { code: None, cause })) if cause.status == Some(404) => {
+                    return Err(Event::lost(reason::FORGOTTEN).because(cause));
+                }
+                Some(answer) if !answer.as_ref().is_err_and(Refusal::is_rate_limit) => {
+                    return Ok(answer);
+                }
+                _ => self.is_limited.store(true, Relaxed),
+            }
+            tokio::time::sleep(wait).await;
+            wait = (wait * 2).min(4 * LIMITED_WAIT);
         }
-        read(answered.found()?.ok_or(Event::lost(reason::FORGOTTEN))?)
     }
 }

@@ -1,42 +1,94 @@
 //! Hermes Agent's runs API.
 //!
-//! A run's event stream can be opened once. It is kept across an approval and a stop; once it is
-//! lost, the run is followed by polling its status.
+//! A run's event stream is kept across an approval and a stop. Once it is lost, it is opened again
+//! if its events had ids. Otherwise the run is followed by polling its status.
 
 mod wire;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_stream::try_stream;
-use domain::approval::Decision;
+use domain::approval::Resolution;
+use domain::{Cause, Failure};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
-use protocol::{Json, Part};
-use reqwest::StatusCode;
-use serde_json::json;
+use protocol::Part;
+use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-use self::wire::{Accepted, Report, Request, SessionMessages};
-use crate::http::{self, Frames, Http, Pace};
+use self::wire::{Accepted, Asking, Report, Request, SessionMessages};
+use crate::http::{self, Frames, Http, Pace, Refusal};
 use crate::{
-    Backend, Caller, Event, Events, Pause, PauseKind, Resumption, Turn, events, just, reason,
-    started, then,
+    Backend, Caller, Event, Events, PauseKind, Resumption, Turn, events, just, reason, started,
+    then,
 };
 
-/// How Hermes starts the output of a run that it reports as completed although the model said nothing.
-const NO_REPLY: &str = "⚠️ No reply:";
 const TWO_AT_ONCE: &str =
     "The agent asked for two approvals at once, and cannot tell the answers apart.";
+/// The codes of a 503 after which the run may exist. The same idempotency key finds it, or starts it.
+const ASK_AGAIN: &[&str] =
+    &["admission_queued", "idempotency_key_in_flight", "storage_unavailable", "chain_moved"];
 
 pub(crate) struct Hermes {
     http: Http,
     model: Option<String>,
     instructions: Option<String>,
     caller: Caller,
-    stream: Mutex<Option<Frames>>,
-    tools_in_flight: AtomicIsize,
+    stream: Mutex<Stream>,
+}
+
+/// The run's events, and what they have said that its status may not.
+#[derive(Default)]
+struct Stream {
+    frames: Option<Frames>,
+    /// The id of the newest event, until the stream has been opened again from there.
+    resumes_at: Option<Arc<str>>,
+    tools_in_flight: isize,
+    /// Requests that wait behind the open one.
+    queued: VecDeque<Asking>,
+}
+
+impl Stream {
+    /// What an event means, given the request that the worker knows of.
+    fn translate(
+        &mut self,
+        report: Report,
+        open: &mut Option<Request>,
+    ) -> Result<Vec<Event>, Event> {
+        let mut events = Vec::new();
+        match report.event.as_deref().unwrap_or_default() {
+            "message.delta" => events.push(Event::text(report.delta.unwrap_or_default())),
+            "tool.started" => {
+                self.tools_in_flight += 1;
+                events.push(Event::using(report.tool.as_deref().unwrap_or("a tool")));
+            }
+            "tool.completed" => {
+                self.tools_in_flight -= 1;
+                // While any tool is in flight, it may be the one that asked.
+                if self.tools_in_flight <= 0 {
+                    self.queued.clear();
+                    events.extend(open.take().map(|_| Event::Lapsed));
+                }
+            }
+            "approval.request" | "clarify.request" => {
+                ensure_answerable(open.as_ref())?;
+                if open.as_ref().is_none_or(|open| !open.is(&report.request())) {
+                    self.queued.push_back(report.asking());
+                }
+            }
+            "approval.settled" | "clarify.settled" => {
+                self.queued.retain(|asking| !asking.request.is(&report.request()));
+                events
+                    .extend(open.take_if(|open| open.is(&report.request())).map(|_| Event::Lapsed));
+            }
+            // Events are missing, so only the status can be trusted.
+            "replay.truncated" => (self.frames, self.resumes_at) = (None, None),
+            name => events = report.ending(name.strip_prefix("run.")),
+        }
+        Ok(events)
+    }
 }
 
 impl Hermes {
@@ -46,13 +98,37 @@ impl Hermes {
         instructions: Option<String>,
         caller: Caller,
     ) -> Self {
-        Self {
-            http,
-            model,
-            instructions,
-            caller,
-            stream: Mutex::new(None),
-            tools_in_flight: AtomicIsize::new(0),
+        Self { http, model, instructions, caller, stream: Mutex::default() }
+    }
+
+    async fn create(&self, body: &Value) -> Result<String, Event> {
+        let request = || {
+            self.http.post(&["runs"], body).header("idempotency-key", self.caller.task.to_string())
+        };
+        let (mut pace, mut may_exist) = (Pace::default(), false);
+        loop {
+            let failure = match http::send_once(request()).await {
+                Ok(Ok(response)) => {
+                    return Ok(http::parse::<Accepted>(http::body(response).await?)?.run_id);
+                }
+                Ok(Err(refusal)) if refusal.has_code(ASK_AGAIN) => {
+                    let reply: Value = http::parse(&refusal.body)?;
+                    if let Some(run) =
+                        reply["run_id"].as_str().or(reply["error"]["run_id"].as_str())
+                    {
+                        return Ok(run.to_owned());
+                    }
+                    may_exist = true;
+                    refusal.into_busy()
+                }
+                Ok(Err(refusal)) => refusal.into(),
+                Err(failure) => failure,
+            };
+            // The worker takes a busy backend to have started nothing.
+            if !may_exist || !matches!(failure, Event::Busy(..)) {
+                return Err(failure);
+            }
+            pace.wait().await;
         }
     }
 
@@ -60,57 +136,66 @@ impl Hermes {
         http::poll(|| self.http.get(&["runs", run])).await?.ok_or(Event::failed(reason::FORGOTTEN))
     }
 
-    async fn next_event(&self) -> Result<Option<Report>, Event> {
-        let frame = Frames::next_of(&mut *self.stream.lock().await).await?;
-        // An event of a later version, whose fields may have other types, is skipped.
-        Ok(frame.map(|frame| serde_json::from_str(&frame.data).unwrap_or_default()))
+    async fn listen(&self, run: &str, after: Option<&str>) -> Option<Frames> {
+        let request = self.http.get(&["runs", run, "events"]);
+        let request = after.into_iter().fold(request, |it, id| it.header("last-event-id", id));
+        Some(Frames::of(http::call(request).await.ok()?).with_keep_alives())
     }
 
-    /// `open` is the request for approval that the worker already knows of.
+    /// What the stream says next; `None` once it is lost.
+    async fn next_events(
+        &self,
+        run: &str,
+        open: &mut Option<Request>,
+    ) -> Result<Option<Vec<Event>>, Event> {
+        let stream = &mut *self.stream.lock().await;
+        if open.is_none()
+            && let Some(asking) = stream.queued.pop_front()
+        {
+            *open = Some(asking.request.clone());
+            return Ok(Some(vec![asking.into()]));
+        }
+        loop {
+            if let Some(frame) = Frames::next_of(&mut stream.frames).await? {
+                stream.resumes_at = frame.last_event_id;
+                // An event of a later version, whose fields may have other types, is skipped.
+                return stream
+                    .translate(http::parse(frame.data).unwrap_or_default(), open)
+                    .map(Some);
+            }
+            let Some(id) = stream.resumes_at.take() else { return Ok(None) };
+            stream.frames = self.listen(run, Some(&id)).await;
+        }
+    }
+
+    /// `open` is the request that the worker already knows of.
     fn follow(self: Arc<Self>, run: String, mut open: Option<Request>) -> Events {
         events(try_stream! {
-            while let Some(report) = self.next_event().await? {
-                match report.event.as_deref().unwrap_or_default() {
-                    "message.delta" => yield Event::text(report.delta.unwrap_or_default()),
-                    "tool.started" => {
-                        self.tools_in_flight.fetch_add(1, Relaxed);
-                        yield Event::using(report.tool.as_deref().unwrap_or("a tool"));
-                    }
-                    // While any tool is in flight, it may be the one that asked.
-                    "tool.completed" => {
-                        if self.tools_in_flight.fetch_sub(1, Relaxed) <= 1 && open.take().is_some() {
-                            yield Event::Lapsed;
-                        }
-                    }
-                    "approval.request" => {
-                        ensure_answerable(open.replace(report.request()))?;
-                        yield approval(&report.request(), PauseKind::Approval, describe(&report));
-                    }
-                    name => {
-                        for event in ending(name.strip_prefix("run."), report.output) {
-                            yield event;
-                        }
-                    }
+            while let Some(events) = self.next_events(&run, &mut open).await? {
+                for event in events {
+                    yield event;
                 }
             }
             let mut pace = Pace::default();
             loop {
                 let status = self.status(&run).await?;
                 let waiting = status.waiting();
-                let is_gone = |open: &mut Request| !waiting.as_ref().is_some_and(|it| it.is(open));
-                if let Some(gone) = open.take_if(is_gone) {
-                    if waiting.is_some() {
-                        ensure_answerable(Some(gone))?;
-                    } else {
+                if let Some(gone) = open.take_if(|open| !waiting.iter().any(|it| it.request.is(open))) {
+                    if waiting.is_empty() {
                         self.withdraw(&run, &gone).await;
+                    } else {
+                        ensure_answerable(Some(&gone))?;
                     }
                     yield Event::Lapsed;
                 }
-                if let Some(request) = waiting.filter(|_| open.is_none()) {
-                    yield self.approval_from_status(&request, &status).await;
-                    open = Some(request);
+                if let Some(asking) = waiting.into_iter().next().filter(|_| open.is_none()) {
+                    open = Some(asking.request.clone());
+                    yield self.described(asking).await.into();
                 }
-                for event in ending(status.status.as_deref(), status.output) {
+                if status.status.as_deref() == Some("unknown") {
+                    Err(self.resolve_unknown(&run, &status).await)?;
+                }
+                for event in status.ending(status.status.as_deref()) {
                     yield event;
                 }
                 pace.wait().await;
@@ -118,114 +203,102 @@ impl Hermes {
         })
     }
 
+    /// After a crash, 0.23 holds the session's later runs until the one that was cut off is closed.
+    async fn resolve_unknown(&self, run: &str, status: &Report) -> Event {
+        let body = json!({ "admission_id": status.admission_id, "execution_generation": status.execution_generation });
+        match http::fetch(|| self.http.post(&["runs", run, "resolve-unknown"], &body)).await {
+            Ok(_) => {
+                Event::failed("The agent restarted during the run, and cannot tell how far it got.")
+                    .because(Cause::saying("the run's status is unknown"))
+            }
+            Err(failure) => failure,
+        }
+    }
+
     /// 0.19.0's status does not say what waits. The session does, but without redaction.
-    async fn approval_from_status(&self, request: &Request, status: &Report) -> Event {
-        if let Some(details) = status.approval.as_deref().filter(|it| it.command.is_some()) {
-            return approval(request, PauseKind::Approval, describe(details));
+    async fn described(&self, asking: Asking) -> Asking {
+        if !asking.parts.is_empty() {
+            return asking;
         }
         let path = ["..", "api", "sessions", &self.caller.session, "messages"];
         let read = http::poll::<SessionMessages>(|| self.http.get(&path));
         let messages = tokio::time::timeout(Duration::from_secs(5), read).await;
         let calls = messages.ok().and_then(|messages| messages.ok()??.newest_calls());
-        let text = calls.unwrap_or("An action that the agent did not describe.".to_owned());
-        approval(request, PauseKind::ApprovalForOperator, text)
-    }
-
-    /// For a request that the status no longer shows. Without ids, that may be a lapse or only
-    /// another tool's event. If it does still wait, it must not take a later one's answer.
-    async fn withdraw(&self, run: &str, request: &Request) {
-        if request.id.is_none() {
-            let deny = json!({ "choice": "deny" });
-            _ = http::send_once(self.http.post(&["runs", run, "approval"], &deny)).await;
+        Asking {
+            kind: PauseKind::ApprovalForOperator,
+            parts: calls.map(Part::text).into_iter().collect(),
+            ..asking
         }
     }
 
-    /// Whether the decision reached its request, which is the one `waiting`.
-    async fn decide(
+    /// For a request that the status no longer shows. Before 0.23, that may be a lapse or only
+    /// another tool's event. If it does still wait, it must not take a later one's answer.
+    async fn withdraw(&self, run: &str, request: &Request) {
+        if request.id.is_none() || request.generation.is_none() {
+            _ = self.reply(run, request, "approval", json!({ "choice": "deny" })).await;
+        }
+    }
+
+    /// Whether the reply reached its request.
+    async fn reply(
         &self,
         run: &str,
         request: &Request,
-        waiting: Request,
-        decision: Option<Decision>,
+        route: &str,
+        mut body: Value,
     ) -> Result<bool, Event> {
-        let choice = if decision == Some(Decision::Approve) { "once" } else { "deny" };
-        let mut body = json!({ "choice": choice });
-        if let Some(id) = request.id.clone().or(waiting.id) {
+        if let Some(id) = &request.id {
             body["request_id"] = json!(id);
         }
-        if let Some(generation) = request.generation.clone().or(waiting.generation) {
-            body["execution_generation"] = generation;
+        if let Some(generation) = &request.generation {
+            body["execution_generation"] = generation.clone();
         }
-        let response = http::send_once(self.http.post(&["runs", run, "approval"], &body)).await?;
-        if response.status() == StatusCode::CONFLICT {
-            return Ok(false);
+        match http::send_once(self.http.post(&["runs", run, route], &body))
+            .await
+            .map_err(Event::with_run_alive)?
+        {
+            Ok(response) => {
+                let reply: Value =
+                    http::parse(http::body(response).await.unwrap_or_default()).unwrap_or_default();
+                Ok(reply["status"] != "already_resolved")
+            }
+            Err(Refusal { status: 409, .. }) => Ok(false),
+            Err(refusal) => Err(Event::from(refusal).with_run_alive()),
         }
-        http::accepted(response)
-            .map(|_| true)
-            .map_err(|_| Event::lost("The agent did not take the decision."))
     }
 }
 
 /// An answer without an id goes to the oldest request, so none may be `outstanding` before it.
-fn ensure_answerable(outstanding: Option<Request>) -> Result<(), Event> {
+fn ensure_answerable(outstanding: Option<&Request>) -> Result<(), Event> {
     match outstanding {
         Some(Request { id: None, .. }) => Err(Event::lost(TWO_AT_ONCE)),
         _ => Ok(()),
     }
 }
 
-fn describe(request: &Report) -> String {
-    let command = request.command.as_deref().unwrap_or_default();
-    request.description.as_ref().map_or(command.to_owned(), |why| format!("{command}\n({why})"))
-}
-
-fn approval(request: &Request, kind: PauseKind, text: String) -> Event {
-    Event::Paused(Pause {
-        kind,
-        parts: vec![Part::text(text)],
-        token: Json::of(request).as_str().to_owned(),
-    })
-}
-
-/// The events for a state in which a run is over; none for any other.
-fn ending(state: Option<&str>, output: Option<String>) -> Vec<Event> {
-    let output = output.filter(|text| !text.trim().is_empty() && !text.starts_with(NO_REPLY));
-    match (state, output) {
-        // The deltas also hold talk before tool calls, so `output` replaces them.
-        (Some("completed"), Some(output)) => vec![Event::answer(output), Event::Done],
-        (Some("completed"), None) => vec![Event::failed(reason::EMPTY)],
-        (Some("failed" | "interrupted"), _) => vec![Event::failed(reason::ERROR)],
-        (Some("cancelled"), _) => vec![Event::Stopped],
-        _ => Vec::new(),
-    }
-}
-
 impl Backend for Hermes {
     fn start(self: Arc<Self>, turn: Turn) -> Events {
-        // A run writes to its session but does not read from it, hence the history.
         let mut body = json!({
             "input": turn.prompt.text, "session_id": self.caller.session, "conversation_history": turn.history,
         });
+        // Given no history, 0.22 loads its own, with the turns that were canceled or have expired.
+        // It does not if an earlier response is named, and it ignores a name that it does not know.
+        if turn.history.is_empty() && !turn.opens_context {
+            body["previous_response_id"] = json!("none");
+        }
         for (key, value) in [("model", &self.model), ("instructions", &self.instructions)] {
             if let Some(value) = value {
                 body[key] = json!(value);
             }
         }
-        let request = self
-            .http
-            .post(&["runs"], &body)
-            .header("idempotency-key", self.caller.task.to_string());
         then(async move {
-            let Accepted { run_id: run } =
-                http::parse(http::body(http::call(request).await?).await?)?;
-            let listen = http::call(self.http.get(&["runs", &run, "events"]));
-            Ok(started(
-                &run.clone(),
-                then(async move {
-                    *self.stream.lock().await = listen.await.ok().map(Frames::with_keep_alives);
-                    Ok(self.follow(run, None))
-                }),
-            ))
+            let run = self.create(&body).await?;
+            let id = run.clone();
+            let rest = then(async move {
+                self.stream.lock().await.frames = self.listen(&run, None).await;
+                Ok(self.follow(run, None))
+            });
+            Ok(started(&id, rest))
         })
     }
 
@@ -233,30 +306,45 @@ impl Backend for Hermes {
         self.follow(run, pause.and_then(|token| serde_json::from_str(&token).ok()))
     }
 
-    fn resume(self: Arc<Self>, Resumption { run, token, decision, .. }: Resumption) -> Events {
+    fn resume(self: Arc<Self>, resumption: Resumption) -> Events {
+        let (route, body) = match resumption.resolution() {
+            Some(Resolution::Approved) => ("approval", json!({ "choice": "once" })),
+            Some(_) => ("approval", json!({ "choice": "deny" })),
+            None => ("clarify", json!({ "answer": resumption.turn.prompt.text })),
+        };
+        let Resumption { run, token, .. } = resumption;
         then(async move {
-            let request = http::parse(token)?;
-            let Some(waiting) = self.status(&run).await?.waiting() else {
-                self.withdraw(&run, &request).await;
-                return Ok(just(Event::Lapsed).chain(self.follow(run, None)).boxed());
-            };
-            if waiting.is(&request) && self.decide(&run, &request, waiting, decision).await? {
-                return Ok(started(&run.clone(), self.follow(run, None)));
+            let mut request: Request = http::parse(token)?;
+            let status = self.status(&run).await?;
+            request.generation = request.generation.or(status.execution_generation.clone());
+            // A reply without an id goes to whatever waits, so that must be this request.
+            match status.waiting().first().filter(|_| request.id.is_none()) {
+                Some(other) if !other.request.is(&request) => {
+                    return Ok(self.follow(run, Some(request)));
+                }
+                None if request.id.is_none() => self.withdraw(&run, &request).await,
+                _ if self.reply(&run, &request, route, body).await? => {
+                    return Ok(started(&run.clone(), self.follow(run, None)));
+                }
+                _ => {}
             }
-            // Following the run tells whether the request has lapsed or has company.
-            Ok(self.follow(run, Some(request)))
+            Ok(just(Event::Lapsed).chain(self.follow(run, None)).boxed())
         })
     }
 
     fn stop(self: Arc<Self>, run: String) -> Events {
         then(async move {
-            // 404 means that the run is over, and following it tells how.
-            http::fetch(|| self.http.post(&["runs", &run, "stop"], &json!({}))).await?;
-            Ok(self.follow(run, None))
+            // A refusal means that the run is over or was cut off, and following it tells which.
+            match http::insist(|| self.http.post(&["runs", &run, "stop"], &json!({}))).await? {
+                Ok(_) | Err(Refusal { status: 404 | 409, .. }) => Ok(self.follow(run, None)),
+                Err(Refusal { cause, .. }) => {
+                    Err(Event::lost("The agent did not take the stop.").because(cause))
+                }
+            }
         })
     }
 
-    fn probe(&self) -> BoxFuture<'_, Result<(), String>> {
-        Box::pin(http::probe(self.http.get(&["capabilities"])))
+    fn probe(&self) -> BoxFuture<'_, Result<(), Failure>> {
+        Box::pin(async { http::probe(self.http.get(&["capabilities"])).await.map(drop) })
     }
 }

@@ -1,9 +1,37 @@
-//! What Hermes sends, in 0.19.0 and in the later versions that give approvals an id.
+//! What Hermes sends, from 0.19.0 to 0.23. Versions are told apart by shape.
 
+use domain::Cause;
+use domain::output::Chunk;
+use protocol::{Json, Part};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// An event, or a run's status: they share most of their fields.
+use crate::{Event, Pause, PauseKind, cause, reason};
+
+/// Hermes reports a run in which the model said nothing as completed, with a notice as its output.
+/// The notice starts with this sign and one of these translations.
+const NOTICE_SIGN: &str = "⚠️ ";
+const NO_REPLY: &[&str] = &[
+    "No reply",
+    "Pas de réponse",
+    "Keine Antwort",
+    "Sin respuesta",
+    "Nessuna risposta",
+    "Sem resposta",
+    "Geen antwoord",
+    "Gan freagra",
+    "Nincs válasz",
+    "Yanıt yok",
+    "Немає відповіді",
+    "Нет ответа",
+    "لا رد",
+    "応答なし",
+    "无回复",
+    "沒有回覆",
+    "응답 없음",
+];
+
+/// An event, a run's status or a waiting request: they share most of their fields.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Report {
@@ -11,11 +39,19 @@ pub(super) struct Report {
     pub(super) status: Option<String>,
     pub(super) delta: Option<String>,
     pub(super) tool: Option<String>,
-    pub(super) output: Option<String>,
-    pub(super) command: Option<String>,
-    pub(super) description: Option<String>,
-    pub(super) approval: Option<Box<Report>>,
+    pub(super) admission_id: Value,
     pub(super) execution_generation: Option<Value>,
+    output: Option<String>,
+    error: Value,
+    partial: Option<bool>,
+    turn_exit_reason: Option<String>,
+    kind: Option<String>,
+    command: Option<String>,
+    description: Option<String>,
+    edit: Option<Json>,
+    question: Option<String>,
+    choices: Value,
+    approval: Option<Box<Report>>,
     timestamp: Option<f64>,
     updated_at: Option<f64>,
     last_event: Option<String>,
@@ -24,12 +60,29 @@ pub(super) struct Report {
     pending_controls: Option<Vec<Report>>,
 }
 
-/// Which request for approval is meant.
+/// Which request is meant. This is the token of a pause.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Request {
     pub(super) id: Option<String>,
     pub(super) generation: Option<Value>,
     asked_at: f64,
+}
+
+/// A request for approval, or a question.
+pub(super) struct Asking {
+    pub(super) request: Request,
+    pub(super) kind: PauseKind,
+    /// Empty if Hermes does not say what it asks.
+    pub(super) parts: Vec<Part>,
+}
+
+impl From<Asking> for Event {
+    fn from(Asking { request, kind, mut parts }: Asking) -> Self {
+        if parts.is_empty() {
+            parts.push(Part::text("An action that the agent did not describe."));
+        }
+        Self::Paused(Pause { kind, parts, token: Json::of(&request).as_str().to_owned() })
+    }
 }
 
 impl Request {
@@ -45,24 +98,93 @@ impl Request {
 
 impl Report {
     pub(super) fn request(&self) -> Request {
-        let nested =
-            self.approval.as_deref().into_iter().chain(self.pending_controls.iter().flatten());
-        let mut reports = [self].into_iter().chain(nested);
         Request {
-            id: reports.find_map(|it| it.request_id.clone().or(it.prompt_id.clone())),
+            id: self.request_id.clone().or(self.prompt_id.clone()),
             generation: self.execution_generation.clone(),
             asked_at: self.timestamp.or(self.updated_at).unwrap_or_default(),
         }
     }
 
-    /// The request that a status says is waiting. After a timeout 0.19.0 keeps the status
-    /// `waiting_for_approval`, and only `last_event` moves on.
-    pub(super) fn waiting(&self) -> Option<Request> {
-        let request = self.request();
-        let is_open =
-            request.id.is_some() || self.last_event.as_deref() == Some("approval.request");
-        (self.status.as_deref() == Some("waiting_for_approval") && is_open).then_some(request)
+    pub(super) fn asking(&self) -> Asking {
+        let is_question = self.kind.as_deref() == Some("clarify")
+            || self.event.as_deref() == Some("clarify.request");
+        let (kind, text) = if is_question {
+            let choices = self.choices.as_array().into_iter().flatten().filter_map(Value::as_str);
+            let question =
+                self.question.clone().unwrap_or("The agent waits for an answer.".to_owned());
+            (
+                PauseKind::Question,
+                Some(choices.fold(question, |text, it| format!("{text}\n- {it}"))),
+            )
+        } else {
+            let why = self.description.as_ref().map(|why| format!("\n({why})")).unwrap_or_default();
+            (PauseKind::Approval, self.command.as_ref().map(|command| format!("{command}{why}")))
+        };
+        let parts = text.map(Part::text).into_iter().chain(self.edit.clone().map(Part::of_json));
+        Asking { request: self.request(), kind, parts: parts.collect() }
     }
+
+    /// The requests that a status says are waiting, oldest first.
+    pub(super) fn waiting(&self) -> Vec<Asking> {
+        let of_run = |mut asking: Asking| {
+            asking.request.generation =
+                asking.request.generation.or(self.execution_generation.clone());
+            asking
+        };
+        if let Some(controls) = &self.pending_controls {
+            return controls.iter().map(Self::asking).map(of_run).collect();
+        }
+        // After a timeout, versions before 0.23 keep the status, and only `last_event` moves on.
+        let is_open = self.status.as_deref() == Some("waiting_for_approval")
+            && self.last_event.as_ref().is_none_or(|event| event == "approval.request");
+        is_open
+            .then(|| of_run(self.approval.as_deref().unwrap_or(self).asking()))
+            .into_iter()
+            .collect()
+    }
+
+    /// The events for a `state` in which a run is over; none for any other.
+    pub(super) fn ending(&self, state: Option<&str>) -> Vec<Event> {
+        let output = self.output.as_deref().unwrap_or_default();
+        let (text, notice) = output.split_at(notice_in(output).unwrap_or(output.len()));
+        let has_text = !text.trim().is_empty();
+        let why = |fallback: &str| match &self.error {
+            Value::Null => Cause::saying(self.turn_exit_reason.as_deref().unwrap_or(fallback)),
+            error => cause::in_json(error),
+        };
+        let (failure, cause) = match state {
+            // The deltas also hold talk before tool calls, so `output` replaces them.
+            Some("completed") if has_text && notice.is_empty() && self.partial != Some(true) => {
+                return vec![Event::answer(text), Event::Done];
+            }
+            Some("completed") if has_text => (reason::INCOMPLETE, why(notice)),
+            Some("completed") => (reason::EMPTY, why(notice)),
+            Some("failed" | "interrupted") => (reason::ERROR, why(output)),
+            Some("cancelled") => return vec![Event::Stopped],
+            _ => return Vec::new(),
+        };
+        // The output of a run that failed may be an error's text.
+        let is_partial = has_text && (failure == reason::INCOMPLETE || self.partial == Some(true));
+        let partial = is_partial
+            .then(|| Event::Output(Chunk { append: false, ..Chunk::text(text.trim_end()) }));
+        let overflow = cause::is_context_overflow(&cause).then_some(Event::HistoryTooLong);
+        partial.into_iter().chain(overflow).chain([Event::failed(failure).because(cause)]).collect()
+    }
+}
+
+/// Where the notice starts, alone or after a fragment of an answer.
+fn notice_in(output: &str) -> Option<usize> {
+    let is_notice = |text: &str| {
+        let named = text
+            .strip_prefix(NOTICE_SIGN)
+            .and_then(|it| NO_REPLY.iter().find_map(|name| it.strip_prefix(name)));
+        // A build without its translations gives their key.
+        named.is_some_and(|rest| rest.trim_start().starts_with([':', '：']))
+            || text.starts_with("explainer.no_reply_prefix")
+    };
+    let mut starts =
+        [0].into_iter().chain(output.match_indices("\n\n").map(|(at, gap)| at + gap.len()));
+    starts.find(|at| is_notice(&output[*at..])).or((output == "(empty)").then_some(0))
 }
 
 #[derive(Deserialize)]

@@ -1,10 +1,10 @@
 //! What a peer or an operator may do to a task.
 
-use protocol::{Message, Metadata, State};
+use protocol::{Message, State};
 
-use super::{Draft, Ending, Refusal};
+use super::{Draft, Ending, Received, Refusal};
 use crate::abilities::Stop;
-use crate::approval::{Decider, Record, Verdict};
+use crate::approval::{Decider, Decision, Record, Verdict};
 use crate::limits::{WAKE_GRACE, WEBHOOKS_PER_TASK};
 use crate::{Answer, Event, Phase, Reply};
 
@@ -36,11 +36,11 @@ impl Draft {
         self.cancel(Stop::ByRequest)
     }
 
-    pub fn answer(&mut self, message: Message, notes: Metadata) -> Result<(), Refusal> {
+    pub fn answer(&mut self, received: Received) -> Result<(), Refusal> {
         if !self.task.has_open_question() {
             return Err(self.not_waiting());
         }
-        self.receive(message, notes);
+        self.receive(received);
         self.reply(Answer::Message);
         Ok(())
     }
@@ -61,8 +61,9 @@ impl Draft {
         }
         let (id, decision) = (id.to_owned(), verdict.decision);
         if let Some(message) = message {
-            self.receive(message, Metadata::new());
+            self.record(Event::Message(message));
         }
+        let by = if verdict.expired && decision == Decision::Deny { Decider::Deadline } else { by };
         self.record(Event::Approval(Record::Decided { id, decision, by }));
         self.reply(Answer::Decision(decision));
         Ok(())

@@ -6,10 +6,9 @@ use protocol::{Part, State};
 use serde_json::json;
 
 use super::{Draft, Refusal};
-use crate::approval::Record;
-use crate::history::readable;
+use crate::approval::{self, Record};
 use crate::limits::{LEASE, RECHECK, WAKE_GRACE};
-use crate::{Event, Lease, Pause, PauseKind, Phase, Stamp, Time};
+use crate::{Cause, Event, Lease, Pause, PauseKind, Phase, Stamp, Time};
 
 const WAITING_FOR_OPERATOR: &str = "Waiting for the operator to approve an action.";
 const RETRYING: &str = "The agent is busy or cannot be reached; trying again.";
@@ -19,6 +18,12 @@ const RETRYING: &str = "The agent is busy or cannot be reached; trying again.";
 pub enum Interruption {
     Question,
     Approval { timeout: Duration, peer_decides: bool },
+}
+
+impl Interruption {
+    pub fn asks_the_peer(&self) -> bool {
+        !matches!(self, Self::Approval { peer_decides: false, .. })
+    }
 }
 
 impl Draft {
@@ -85,12 +90,16 @@ impl Draft {
     }
 
     /// The call provably did not happen. Returns how long to wait before the next.
-    pub fn call_refused(&mut self, asked_delay: Option<Duration>) -> Duration {
+    pub fn call_refused(
+        &mut self,
+        asked_delay: Option<Duration>,
+        cause: Option<Box<Cause>>,
+    ) -> Duration {
         if let Phase::Calling(reply) = &self.task.phase {
             self.task.phase = Phase::Ready(reply.clone());
         }
         if self.task.attempts == 0 {
-            self.say(State::Working, vec![Part::text(RETRYING)]);
+            self.say_because(State::Working, vec![Part::text(RETRYING)], cause);
         }
         let backoff = Duration::from_millis(500 << self.task.attempts.min(6));
         let delay =
@@ -105,10 +114,15 @@ impl Draft {
         if matches!(self.task.phase, Phase::Calling(_)) {
             self.task.phase = Phase::Running;
         }
+        self.call_taken();
+        self.task.run = Some(run);
+    }
+
+    /// Withdraws the note that the call is being retried.
+    pub fn call_taken(&mut self) {
         if std::mem::take(&mut self.task.attempts) > 0 {
             self.say(State::Working, vec![]);
         }
-        self.task.run = Some(run);
     }
 
     /// Adds output and progress. The head stays as it is, which keeps this to one write unit.
@@ -141,12 +155,14 @@ impl Draft {
             Interruption::Approval { timeout, peer_decides } => {
                 let id = format!("{}.{}", self.task.id, self.seq() + 1);
                 let deadline = (self.now + timeout).min(self.task.ends_by);
-                let request = readable(&parts);
+                let request = approval::describe(&parts);
+                let files: Vec<_> = parts.iter().filter(|part| part.is_file()).cloned().collect();
                 self.record(Event::Approval(Record::Asked { id: id.clone(), parts, deadline }));
                 if peer_decides {
                     let data =
                         json!({ "approvalId": id, "request": request, "deadline": deadline });
-                    self.say(State::InputRequired, vec![Part::text(request), Part::data(&data)]);
+                    let asked = [Part::text(request), Part::data(&data)].into_iter().chain(files);
+                    self.say(State::InputRequired, asked.collect());
                 } else {
                     self.say(State::Working, vec![Part::text(WAITING_FOR_OPERATOR)]);
                 }
@@ -205,9 +221,9 @@ impl Draft {
 
     /// A stop that an ended task owes was not confirmed. Its context cannot wait for ever.
     pub fn stop_unconfirmed(&mut self) {
-        const ATTEMPTS: u32 = 5;
+        let gives_up = self.task.is_on_last_stop();
         self.task.attempts += 1;
-        if self.task.attempts < ATTEMPTS { self.release(self.now + RECHECK) } else { self.settle() }
+        if gives_up { self.settle() } else { self.release(self.now + RECHECK) }
     }
 
     pub(super) fn start_clock(&mut self) {

@@ -16,8 +16,8 @@ use crate::approval::Record;
 use crate::config::{Agent, TenantConfig};
 use crate::limits::WAKE_GRACE;
 use crate::{
-    AgentId, ContextId, Entry, Event, Log, Origin, Owner, Pause, PauseKind, Phase, Reply, Seq,
-    Task, TaskId, Time,
+    AgentId, Cause, ContextId, Entry, Event, Failure, Log, Origin, Owner, Pause, PauseKind, Phase,
+    Reply, Seq, Task, TaskId, Time,
 };
 
 /// Why a transition does not apply.
@@ -38,14 +38,23 @@ pub enum Refusal {
     Overtaken,
 }
 
-/// How a task ends. A reason is shown to the peer, so it holds no URL, key or backend body.
+/// How a task ends.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Ending {
     /// With any closing words of the agent's.
     Completed(Vec<Part>),
     Canceled,
-    Failed(String),
+    Failed(Failure),
     Rejected(String),
+}
+
+/// A peer's message, and what is stored with it.
+#[derive(Clone)]
+pub struct Received {
+    pub message: Message,
+    pub request_metadata: Metadata,
+    /// Additions to the task's metadata.
+    pub notes: Metadata,
 }
 
 pub struct NewTask {
@@ -54,8 +63,7 @@ pub struct NewTask {
     pub context: ContextId,
     pub agent: AgentId,
     pub origin: Origin,
-    pub message: Message,
-    pub notes: Metadata,
+    pub received: Received,
     /// Why the task ends at once, without a run.
     pub rejection: Option<String>,
 }
@@ -110,7 +118,7 @@ impl Draft {
             webhooks: 0,
         };
         let mut draft = Self { task, entries: Vec::new(), now, base: 0 };
-        draft.receive(new.message.clone(), new.notes.clone());
+        draft.receive(new.received.clone());
         match &new.rejection {
             Some(reason) => draft.end(Ending::Rejected(reason.clone()), false),
             None if first && agent.max_concurrent_runs.is_none() => {
@@ -127,21 +135,25 @@ impl Draft {
     }
 
     fn record(&mut self, event: Event) {
-        self.entries.push(Entry { at: self.now, event });
+        self.entries.push(Entry::new(self.now, event));
     }
 
-    fn receive(&mut self, message: Message, notes: Metadata) {
-        self.record(Event::Message(message));
+    fn receive(&mut self, Received { message, request_metadata, notes }: Received) {
+        self.entries.push(Entry { at: self.now, event: Event::Message(message), request_metadata });
         if !notes.is_empty() {
             self.record(Event::Notes(notes));
         }
     }
 
     fn say(&mut self, state: State, parts: Vec<Part>) {
+        self.say_because(state, parts, None);
+    }
+
+    fn say_because(&mut self, state: State, parts: Vec<Part>, cause: Option<Box<Cause>>) {
         let has_message = !parts.is_empty();
         // Clocks differ between instances, and a task's status times must not run backward.
         self.now = self.now.max(self.task.status_at);
-        self.record(Event::Status { state, parts });
+        self.record(Event::Status { state, parts, cause });
         (self.task.state, self.task.status_at) = (state, self.now);
         self.task.status_seq = has_message.then_some(self.seq());
     }
@@ -157,11 +169,13 @@ impl Draft {
         match ending {
             Ending::Completed(parts) => self.say(State::Completed, parts),
             Ending::Canceled => self.say(State::Canceled, vec![]),
-            Ending::Failed(reason) => self.say(State::Failed, vec![Part::text(reason)]),
+            Ending::Failed(Failure { reason, cause }) => {
+                self.say_because(State::Failed, vec![Part::text(reason)], cause)
+            }
             Ending::Rejected(reason) => self.say(State::Rejected, vec![Part::text(reason)]),
         }
         self.task.attempts = 0;
-        if owes_stop && self.task.run.is_some() {
+        if owes_stop {
             self.task.phase = Phase::Stopping;
         } else {
             self.settle();

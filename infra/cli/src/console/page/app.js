@@ -12,7 +12,7 @@
  *   append?: boolean }} Moment
  * @typedef {Task & { seq: number, events: Moment[] }} TaskDetail
  * @typedef {{ approvalId: string, taskId: string, peer: string, agent: string, request: string,
- *   deadline: string, outcome: string }} Approval
+ *   parts: { raw?: string, filename?: string }[], deadline: string, outcome: string }} Approval
  */
 
 const TASK_POLL_MS = 500;
@@ -107,6 +107,17 @@ const revealed = (text) => {
     nodes.append(index % 2 ? element("mark", `U+${code()}`) : piece);
   });
   return nodes;
+};
+
+/**
+ * A link that saves an inline file. Its type is withheld, so that the browser never shows it.
+ * @type {(base64: string, name: string) => HTMLElement}
+ */
+const download = (base64, name) => {
+  const href = `data:application/octet-stream;base64,${base64}`;
+  const link = Object.assign(document.createElement("a"), { href, download: name });
+  link.append("Save ", revealed(name));
+  return link;
 };
 
 /** @type {(select: HTMLSelectElement, names: string[], blank?: string) => void} */
@@ -342,6 +353,9 @@ class ApprovalCard {
     fill(this.root, { route: route(approval) });
     fillTime(this.root, "deadline", approval.deadline);
     field(this.root, "request").append(revealed(approval.request));
+    for (const { raw, filename = "file" } of approval.parts) {
+      if (raw) field(this.root, "files").append(download(raw, filename), " ");
+    }
     field(this.root, "open").onclick = () => showTask(approval.taskId);
     for (const decision of ["approve", "deny"]) {
       field(this.root, decision).onclick = () => this.decide(decision);

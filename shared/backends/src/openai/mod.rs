@@ -1,0 +1,173 @@
+//! Streamed chat completions, from any server that speaks them.
+
+mod completion;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_stream::try_stream;
+use domain::Failure;
+use domain::abilities::media_type;
+use domain::config::Forward;
+use domain::history::{Line, Speaker};
+use domain::prompt::Prompt;
+use futures_util::future::BoxFuture;
+use protocol::Content;
+use reqwest::RequestBuilder;
+use serde_json::{Map, Value, json};
+
+use self::completion::Completion;
+pub(crate) use self::completion::text_of;
+use crate::http::{self, Frames, Http, Refusal};
+use crate::reasoning::without_reasoning;
+use crate::{Backend, CALLER_KEY, Caller, Event, Events, METADATA_KEY, Turn, cause, events};
+
+const ENDPOINT: &[&str] = &["chat", "completions"];
+/// A model call changes nothing, so these are retried as OpenAI's own clients do, although they
+/// do not prove that none began. 498 is Groq's, and 529 Anthropic's.
+const OVERLOADED: [u16; 3] = [498, 503, 529];
+/// How long a server may keep the connection open after its last chunk.
+const CLOSING_GAP: Duration = Duration::from_secs(2);
+
+pub(crate) struct OpenAi {
+    pub(crate) http: Http,
+    pub(crate) model: String,
+    pub(crate) instructions: Option<String>,
+    /// The operator's additions to each request.
+    pub(crate) body: Map<String, Value>,
+    pub(crate) forward: Forward,
+    pub(crate) caller: Caller,
+}
+
+/// A user message's content: a string, or blocks if there are images.
+pub(crate) fn content(prompt: &Prompt) -> Value {
+    if prompt.files.is_empty() {
+        return json!(prompt.text);
+    }
+    let images = prompt.files.iter().filter_map(|file| {
+        let Content::Raw(bytes) = &file.content else { return None };
+        let url = format!("data:{};base64,{bytes}", media_type(file));
+        Some(json!({ "type": "image_url", "image_url": { "url": url } }))
+    });
+    let text = (!prompt.text.is_empty()).then(|| json!({ "type": "text", "text": prompt.text }));
+    text.into_iter().chain(images).collect()
+}
+
+impl OpenAi {
+    fn request(&self, turn: &Turn, history: &[Line]) -> RequestBuilder {
+        let system =
+            self.instructions.iter().map(|text| json!({ "role": "system", "content": text }));
+        let earlier = history.iter().map(|line| match line.role {
+            Speaker::User => json!(line),
+            Speaker::Assistant => {
+                json!({ "role": line.role, "content": without_reasoning(&line.content) })
+            }
+        });
+        let user = json!({ "role": "user", "content": content(&turn.prompt) });
+        let mut body = json!({ "model": self.model });
+        self.body.iter().for_each(|(key, value)| body[key] = value.clone());
+        body["messages"] = system.chain(earlier).chain([user]).collect();
+        body["stream"] = json!(true);
+        if self.forward.caller {
+            body["user"] =
+                json!(format!("{}/{}", self.caller.owner.tenant, self.caller.owner.peer));
+        }
+        // OpenAI takes only strings here. Proxies act on some keys, so the peer chooses none.
+        if self.forward.metadata {
+            let mut metadata: BTreeMap<_, _> = body["metadata"]
+                .as_object()
+                .into_iter()
+                .flatten()
+                .map(|(key, it)| (key.clone(), it.clone()))
+                .collect();
+            metadata.insert(METADATA_KEY.to_owned(), json!(turn.metadata().as_str()));
+            if self.forward.caller {
+                metadata.insert(CALLER_KEY.to_owned(), json!(self.caller.identity().as_str()));
+            }
+            body["metadata"] = json!(metadata);
+        }
+        self.http.post(ENDPOINT, &body)
+    }
+
+    /// Whether an answer of `bytes` that hit the length limit was crowded out by the history.
+    fn was_crowded_out(&self, bytes: usize, history: &[Line]) -> bool {
+        let has_cap =
+            ["max_tokens", "max_completion_tokens"].iter().any(|key| self.body.contains_key(*key));
+        !has_cap && 4 * bytes < history.iter().map(|line| line.content.len()).sum()
+    }
+}
+
+/// Without the oldest quarter of its turns, and at least one.
+fn shortened(history: &[Line]) -> &[Line] {
+    let starts: Vec<_> =
+        (0..history.len()).filter(|at| history[*at].role == Speaker::User).collect();
+    &history[starts.get((starts.len() / 4).max(1)).copied().unwrap_or(history.len())..]
+}
+
+/// For a request that was refused before any output.
+fn refused(refusal: Refusal) -> Event {
+    if cause::is_context_overflow(&refusal.cause) && refusal.status != 429 {
+        Event::failed("The message is too long for the agent's model.").because(refusal.cause)
+    } else if OVERLOADED.contains(&refusal.status) {
+        refusal.into_busy()
+    } else {
+        refusal.into()
+    }
+}
+
+impl Backend for OpenAi {
+    fn start(self: Arc<Self>, turn: Turn) -> Events {
+        events(try_stream! {
+            let mut history = &turn.history[..];
+            let completion = loop {
+                let refusal = match http::send_once(self.request(&turn, history)).await? {
+                    Err(refusal) => refusal,
+                    Ok(response) => {
+                        let (mut frames, mut completion) = (Frames::of(response), Completion::default());
+                        while !completion.has_ended() {
+                            let Some(frame) = frames.next().await? else { break };
+                            if let Some(chunk) = completion.read(&frame)? {
+                                yield Event::Output(chunk);
+                            }
+                            if completion.is_surely_finished() {
+                                frames.end_after_silence(CLOSING_GAP);
+                            }
+                        }
+                        completion.garbled().map_or(Ok(()), Err)?;
+                        match completion.refusal() {
+                            Some(refusal) => refusal,
+                            None if completion.is_whole(frames.was_cut()) => break completion,
+                            None => Err(frames.ended_early())?,
+                        }
+                    }
+                };
+                if history.is_empty() || refusal.status == 429 || !cause::is_context_overflow(&refusal.cause) {
+                    Err(refused(refusal))?;
+                }
+                history = shortened(history);
+            };
+            if completion.hit_length_limit() && self.was_crowded_out(completion.bytes(), history) {
+                yield Event::HistoryTooLong;
+            }
+            for event in completion.ending() {
+                yield event;
+            }
+        })
+    }
+
+    fn probe(&self) -> BoxFuture<'_, Result<(), Failure>> {
+        Box::pin(async {
+            let status = |failure: &Failure| failure.cause.as_ref().and_then(|cause| cause.status);
+            match http::probe(self.http.get(&["models"])).await {
+                // Azure's deployments list no models. A request without messages starts nothing.
+                Err(failure) if matches!(status(&failure), Some(404 | 405)) => {
+                    let empty = self.http.post(ENDPOINT, &json!({ "model": self.model }));
+                    let refusal = http::probe(empty).await.err();
+                    refusal.filter(|it| !matches!(status(it), Some(400 | 422))).map_or(Ok(()), Err)
+                }
+                outcome => outcome.map(drop),
+            }
+        })
+    }
+}
