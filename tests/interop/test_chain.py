@@ -7,6 +7,7 @@ import pytest
 
 from clients.plain import (
     approval_request,
+    artifact_updates,
     decision,
     reply,
     state,
@@ -26,7 +27,7 @@ LINK_TOKEN = "between-the-two-gateways-0123456789"
 def back(tmp_path_factory, hermes_server):
     config = {
         "agents": {"ops": hermes_server.agent()},
-        "peers": {"front": {"mayApprove": ["ops"]}},
+        "peers": {"front": {"mayApprove": ["ops"], "stream": "tokens"}},
     }
     with gateway(tmp_path_factory.mktemp("back"), config) as started:
         yield started
@@ -43,6 +44,7 @@ def front(tmp_path_factory, back):
         "peers": {
             "back": {"inbound": False, "url": back.endpoint, "outboundToken": back.tokens["front"]},
             "guest": {},
+            "watcher": {"stream": "tokens"},
             "asker": {},
             "trusted": {"mayApprove": ["relay"]},
         },
@@ -62,8 +64,18 @@ def waiting(at, command):
     return approval
 
 
-def test_a_stream_passes_through_while_the_agent_still_works(front, model):
-    events = stream(front, "guest", "[[tool=safe show=0 hold=chained]]")
+def test_the_second_gateways_tokens_reach_a_peer_as_one_whole_answer(front):
+    seen = list(stream(front, "guest", "[[tool=safe pre=1 show=0 delay=0.3]]"))
+
+    assert artifact_updates(seen) == [("tool said:  | t0 t1 t2", False, True)]
+    updates = [event["statusUpdate"] for event in seen if "statusUpdate" in event]
+    assert any("terminal" in str(it.get("metadata", {}).get("progress")) for it in updates)
+    assert not any("terminal" in status_text(update) for update in updates)
+    assert state(updates[-1]) == "COMPLETED"
+
+
+def test_a_stream_of_tokens_passes_through_while_the_agent_still_works(front, model):
+    events = stream(front, "watcher", "[[tool=safe show=0 hold=chained]]")
     seen = until_output(events)
     model.release("chained")
     seen += events

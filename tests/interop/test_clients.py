@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from clients.official import CLIENTS, official_client
-from clients.plain import state, streamed_answer, until_output
+from clients.plain import artifact_updates, state, streamed_answer, until_output
 from harness.gateway import answer, gateway
 from harness.process import eventually
 
@@ -17,19 +17,34 @@ from harness.process import eventually
 def front(tmp_path_factory, model):
     config = {
         "agents": {"llm": {"backend": "openai", "url": model.url, "model": "scripted"}},
-        "peers": {"buyer": {}},
+        "peers": {"buyer": {}, "watcher": {"stream": "tokens"}},
     }
     with gateway(tmp_path_factory.mktemp("clients"), config) as started:
         yield started
 
 
-@pytest.fixture(scope="module")
-def clients(front):
+def clients_of(front, peer):
     with ExitStack() as stack:
         yield {
-            name: stack.enter_context(official_client(name, front.url, front.tokens["buyer"]))
+            name: stack.enter_context(official_client(name, front.url, front.tokens[peer]))
             for name in CLIENTS
         }
+
+
+@pytest.fixture(scope="module")
+def clients(front):
+    yield from clients_of(front, "buyer")
+
+
+@pytest.fixture(scope="module")
+def watchers(front):
+    yield from clients_of(front, "watcher")
+
+
+@pytest.fixture(params=CLIENTS)
+def watcher(request, watchers):
+    """A client of the peer that gets tokens."""
+    return watchers[request.param]
 
 
 @pytest.fixture(params=CLIENTS)
@@ -61,25 +76,31 @@ def test_a_task_that_is_not_waited_for_can_be_polled(client, model):
     assert (state(task), answer(task)) == ("COMPLETED", "t0 t1 t2 ")
 
 
-def test_a_stream_delivers_output_while_the_agent_still_works(client, model):
+def test_a_stream_delivers_the_answer_once_and_whole(client):
+    events = list(client.events("stream", text="[[delay=0.3]]"))
+    assert artifact_updates(events) == [("t0 t1 t2 ", False, True)]
+    assert state(events[-1]["statusUpdate"]) == "COMPLETED"
+
+
+def test_a_stream_of_tokens_delivers_output_while_the_agent_still_works(watcher, model):
     hold = uuid.uuid4().hex
-    stream = client.events("stream", text=f"[[hold={hold}]]")
+    stream = watcher.events("stream", text=f"[[hold={hold}]]")
     early = until_output(stream)
     model.release(hold)
     events = early + list(stream)
     assert streamed_answer(early) == "t0 "
     assert state(events[-1]["statusUpdate"]) == "COMPLETED"
-    stored = client.task("get", id=events[0]["task"]["id"])
+    stored = watcher.task("get", id=events[0]["task"]["id"])
     assert streamed_answer(events) == answer(stored) == "t0 t1 t2 "
 
 
-def test_a_cancel_hangs_up_on_the_model(client, model):
+def test_a_cancel_hangs_up_on_the_model(watcher, model):
     name = uuid.uuid4().hex
-    task = client.task("start", text=f"[[tokens=1000 delay=0.1 name={name}]]")
-    eventually(lambda: answer(client.task("get", id=task["id"])), "the first output")
-    assert state(client.task("cancel", id=task["id"])) == "CANCELED"
+    task = watcher.task("start", text=f"[[tokens=1000 delay=0.1 name={name}]]")
+    eventually(lambda: answer(watcher.task("get", id=task["id"])), "the first output")
+    assert state(watcher.task("cancel", id=task["id"])) == "CANCELED"
     eventually(lambda: any(e.get("hung_up", {}).get("name") == name for e in model.log()), "EOF")
-    assert state(client.task("get", id=task["id"])) == "CANCELED"
+    assert state(watcher.task("get", id=task["id"])) == "CANCELED"
 
 
 @pytest.mark.parametrize("name", CLIENTS)

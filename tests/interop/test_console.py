@@ -1,8 +1,12 @@
 """The operator's console: its door without a browser, and its page in headless Chromium."""
 
+import base64
+import json
 import shutil
 import site
+import threading
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
@@ -23,6 +27,17 @@ QUIET_CHROMIUM = [
     "--disable-sync",
 ]
 PATIENCE_MS = 120_000
+INVOICE = bytes(range(256)) * 3 + b"\xff"
+PAYMENT = [
+    {"text": "Approve payment?"},
+    {"data": {"amount": 1250, "to": "ACME-7"}},
+    {"url": "https://files.example/terms.pdf", "mediaType": "application/pdf"},
+    {
+        "raw": base64.b64encode(INVOICE).decode(),
+        "filename": "invoice.bin",
+        "mediaType": "application/octet-stream",
+    },
+]
 
 
 @contextmanager
@@ -203,6 +218,66 @@ def test_output_arrives_live_and_a_task_can_be_canceled(page, expect, real, agen
 
 
 @pytest.mark.slow
+def test_a_failed_task_shows_the_agents_own_words(page, expect, real):
+    page.goto(real[1])
+    send_from(page, "[[fail=400]]")
+    expect(page.locator("#detail .badge")).to_have_text("failed")
+    expect(page.locator(".timeline").get_by_text("scripted failure 400")).to_be_visible()
+
+
+class Payer(BaseHTTPRequestHandler):
+    """An A2A agent whose task waits for leave to make the `PAYMENT`."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        message = {"messageId": "m", "role": "ROLE_AGENT", "parts": PAYMENT}
+        status = {"state": "TASK_STATE_INPUT_REQUIRED", "message": message}
+        task = {"id": "t", "contextId": "c", "status": status}
+        result = task if request["method"] == "GetTask" else {"task": task}
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(
+            json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}).encode()
+        )
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def payer():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Payer) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield {"backend": "a2a", "url": f"http://127.0.0.1:{server.server_port}/"}
+        server.shutdown()
+
+
+@pytest.mark.slow
+def test_an_approval_shows_every_part_and_saves_its_file(page, expect, tmp_path, payer):
+    config = {"agents": {"payer": payer}, "peers": {"buyer": {}}}
+    with gateway(tmp_path, config) as stack, console(stack) as address:
+        stack.send("buyer", "Pay the invoice", wait=False)
+        page.goto(address)
+        request = page.locator(".approval pre")
+        expect(request).to_be_visible()
+        for shown in [
+            "Approve payment?",
+            "amount",
+            "1250",
+            "ACME-7",
+            PAYMENT[2]["url"],
+            "invoice.bin",
+        ]:
+            assert shown in request.inner_text()
+
+        with page.expect_download() as saving:
+            page.locator(".approval").get_by_role("link", name="Save invoice.bin").click()
+        assert saving.value.suggested_filename == "invoice.bin"
+        assert saving.value.path().read_bytes() == INVOICE
+
+
+@pytest.mark.slow
 def test_the_send_box_works_and_markup_stays_text(page, expect, echo):
     stack, address = echo
     page.goto(address)
@@ -224,7 +299,7 @@ def test_a_request_shows_its_invisible_characters(page, expect, echo):
     """The request is staged, since an agent would clean these characters up or refuse them."""
     request = f"ls \u202etxt.sh\u200b\r\U000e0041 {MARKUP}"
     staged = {"approvalId": "a", "peer": "buyer", "agent": "echo", "request": request}
-    staged["deadline"] = "2030-01-01T00:00:00Z"
+    staged |= {"parts": [{"text": request}], "deadline": "2030-01-01T00:00:00Z"}
     page.route("**/api/approvals", lambda route: route.fulfill(json=[staged]))
     page.goto(echo[1])
     shown = f"ls U+202Etxt.shU+200BU+000DU+E0041 {MARKUP}"

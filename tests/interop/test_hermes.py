@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import httpx
 import pytest
 
 from clients.plain import (
     approval_request,
+    artifact_updates,
     decision,
     reply,
     state,
@@ -16,7 +18,7 @@ from clients.plain import (
     until_output,
 )
 from harness.gateway import answer, gateway
-from harness.hermes import hermes
+from harness.hermes import KEY, hermes
 from harness.process import eventually
 
 UNSUPPORTED, INVALID_PARAMS = -32004, -32602
@@ -26,7 +28,11 @@ def config(server):
     return {
         "agents": {"ops": server.agent(), "hasty": server.agent(approvalTimeoutMs=1000)},
         "defaultAgent": "ops",
-        "peers": {"guest": {}, "trusted": {"mayApprove": ["ops"]}},
+        "peers": {
+            "guest": {},
+            "watcher": {"stream": "tokens"},
+            "trusted": {"mayApprove": ["ops"]},
+        },
         "bindings": [{"peer": "guest:hasty", "agent": "hasty"}],
     }
 
@@ -78,8 +84,19 @@ def model_calls(model, name):
     return [it for it in model.log() if it.get("tools") and it["directives"].get("name") == name]
 
 
-def test_a_stream_has_early_text_and_names_tools_but_not_their_arguments(front, model):
-    events = stream(front, "guest", "[[tool=safe hold=streamed show=0]]")
+def test_a_stream_has_the_answer_once_and_names_tools_only_in_metadata(front):
+    seen = list(stream(front, "guest", "[[tool=safe pre=1 show=0 delay=0.3]]"))
+
+    assert artifact_updates(seen) == [("tool said:  | t0 t1 t2", False, True)]
+    updates = [event["statusUpdate"] for event in seen if "statusUpdate" in event]
+    assert any("terminal" in str(it.get("metadata", {}).get("progress")) for it in updates)
+    assert not any("terminal" in status_text(update) for update in updates)
+    assert "echo hi" not in json.dumps(seen)
+    assert state(updates[-1]) == "COMPLETED"
+
+
+def test_a_stream_of_tokens_has_early_text_and_names_tools_but_not_their_arguments(front, model):
+    events = stream(front, "watcher", "[[tool=safe hold=streamed show=0]]")
     seen = until_output(events)
     model.release("streamed")
     seen += events
@@ -88,7 +105,7 @@ def test_a_stream_has_early_text_and_names_tools_but_not_their_arguments(front, 
     assert any("terminal" in status_text(update) for update in updates)
     assert "echo hi" not in json.dumps(seen)
     assert state(updates[-1]) == "COMPLETED"
-    stored = front.task("guest", seen[0]["task"]["id"], "COMPLETED")
+    stored = front.task("watcher", seen[0]["task"]["id"], "COMPLETED")
     assert streamed_answer(seen) == answer(stored) == "tool said:  | t0 t1 t2"
 
 
@@ -238,8 +255,44 @@ def test_a_model_error_or_an_empty_reply_fails_the_task(front, directive):
     assert not any(leak in status_text(task) for leak in ["scripted", "127.0.0.1"])
 
 
+def test_the_operator_reads_a_models_failure_in_its_own_words(front):
+    task = front.send("guest", "[[fail=400]]")
+    assert "scripted failure 400" in front.cli("tasks", "show", task["id"])["failure"]["message"]
+    assert "scripted failure" not in json.dumps(front.task("guest", task["id"], "FAILED"))
+
+
+def is_draining(server):
+    """Asks for a run with no input, which a Hermes that takes work refuses with a 400."""
+    headers = {"Authorization": f"Bearer {KEY}"}
+    refusal = httpx.post(f"{server.url}/v1/runs", json={}, headers=headers, timeout=120)
+    return (refusal.status_code, refusal.json()["error"]["code"]) == (503, "gateway_draining")
+
+
+@pytest.mark.slow
+def test_a_task_that_a_draining_hermes_refuses_completes_after_the_restart(tmp_path, model):
+    with (
+        hermes(tmp_path / "hermes", model.url) as old,
+        gateway(tmp_path / "front", config(old), "--sweep-every", "2") as front,
+    ):
+        front.send("guest", "[[hold=draining name=draining]]", wait=False)
+        eventually(lambda: model_calls(model, "draining"), "a live run")
+        old.process.terminate()
+        eventually(lambda: is_draining(old), "Hermes to drain")
+
+        task = front.send("guest", "[[name=refused]]", wait=False)
+        eventually(lambda: "busy" in status_text(front.task("guest", task["id"], "WORKING")), "503")
+        assert is_draining(old)
+        model.release("draining")
+        old.process.wait(120)
+        assert model_calls(model, "refused") == []
+
+        with hermes(tmp_path / "hermes", model.url, port=old.port):
+            assert answer(front.task("guest", task["id"], "COMPLETED")) == "t0 t1 t2"
+        assert len(model_calls(model, "refused")) == 1
+
+
 def test_a_run_outlives_three_workers_and_completes_once(short_lived, model):
-    events = stream(short_lived, "guest", "[[hold=long name=long]]")
+    events = stream(short_lived, "watcher", "[[hold=long name=long]]")
     seen = until_output(events)
     outlast_workers(short_lived, 3)
     model.release("long")
@@ -278,7 +331,9 @@ def test_doctor_names_a_wrong_key(tmp_path, hermes_server):
     agent = hermes_server.agent(apiKey="not-the-key-0123456789abcdef")
     with (
         gateway(tmp_path, {"agents": {"ops": agent}, "peers": {"guest": {}}}) as front,
-        pytest.raises(RuntimeError, match=r"refuses the key \(HTTP 401\)") as failure,
+        pytest.raises(
+            RuntimeError, match=r"refuses the key \(HTTP 401: invalid_api_key"
+        ) as failure,
     ):
         front.cli("doctor")
     assert agent["apiKey"] not in str(failure.value)

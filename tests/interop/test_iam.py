@@ -120,7 +120,10 @@ def needs_of(call):
 
 
 class Outside(BaseHTTPRequestHandler):
-    """A model that answers when let, an A2A agent that wants an approval, and a webhook."""
+    """A model that answers when let, a webhook, and two A2A agents.
+
+    One wants an approval. The other issues its own context id, and has to be polled.
+    """
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -138,10 +141,24 @@ class Outside(BaseHTTPRequestHandler):
             task = {"id": "t", "contextId": "c", "status": status}
             result = task if request["method"] == "GetTask" else {"task": task}
             body = json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result})
+        elif self.path == "/polled":
+            body = json.dumps({"jsonrpc": "2.0", "id": request["id"]} | self.polled(request))
         self.send_response(200)
         self.send_header("Content-Type", media_type)
         self.end_headers()
         self.wfile.write(body.encode())
+
+    def polled(self, request):
+        task = {"id": "t", "contextId": "issued", "status": {"state": "TASK_STATE_WORKING"}}
+        match request["method"]:
+            case "SendMessage":
+                self.server.contexts.append(request["params"]["message"].get("contextId"))
+                return {"result": {"task": task}}
+            case "GetTask":
+                artifacts = [{"artifactId": "a", "parts": [{"text": "Polled"}]}]
+                ending = {"status": {"state": "TASK_STATE_COMPLETED"}, "artifacts": artifacts}
+                return {"result": task | ending}
+        return {"error": {"code": -32601, "message": "Method not found"}}
 
     def log_message(self, *_):
         pass
@@ -156,6 +173,7 @@ def config(origin):
             "echo": {"backend": "echo"},
             "model": {"backend": "openai", **model},
             "relay": {"backend": "a2a", "peer": "partner"},
+            "polled": {"backend": "a2a", "url": f"{origin}/polled", "apiKey": "key"},
             "quotes": {"backend": "lambda", "function": "quote-agent"},
         },
         "peers": {
@@ -165,7 +183,7 @@ def config(origin):
         },
         "bindings": [
             {"peer": f"buyer:{context}", "agent": context.split("-")[0]}
-            for context in ["model-1", "model-2", "relay", "quotes"]
+            for context in ["model-1", "model-2", "relay", "polled", "quotes"]
         ],
     }
 
@@ -217,6 +235,14 @@ def use_approval(host):
     host.task("buyer", task["id"], "COMPLETED")
 
 
+def use_polls_and_an_agents_own_context(host, outside):
+    for text in ["First", "Second"]:
+        task = host.send("buyer", text, wait=False, contextId="polled")
+        assert answer(host.task("buyer", task["id"], "COMPLETED")) == "Polled"
+    first, second = outside.contexts
+    assert first != second == "issued"
+
+
 def use_sweeper(host):
     host.host("fail", {"services": ["lambda"]})
     task = host.send("buyer", "Lost wake-up", wait=False)
@@ -240,7 +266,7 @@ def use_secrets(host):
 def needs(tmp_path_factory):
     """What each function asks of IAM when every feature is used."""
     outside = ThreadingHTTPServer(("127.0.0.1", 0), Outside)
-    outside.seen, outside.released = [], threading.Event()
+    outside.seen, outside.contexts, outside.released = [], [], threading.Event()
     outside.state = "TASK_STATE_INPUT_REQUIRED"
     threading.Thread(target=outside.serve_forever, daemon=True).start()
     origin = f"http://127.0.0.1:{outside.server_port}"
@@ -257,6 +283,7 @@ def needs(tmp_path_factory):
         use_card_and_stream(host)
         use_lines_history_and_push(host, outside, origin, calls)
         use_approval(host)
+        use_polls_and_an_agents_own_context(host, outside)
         assert answer(host.send("buyer", "2 nuts", contextId="quotes"))
         use_sweeper(host)
         use_secrets(host)
@@ -309,7 +336,7 @@ def test_each_function_is_kept_from_what_is_not_its_own(needs):
         "test-sweeper": [*keys, token, task],
         "test-rotate-token": [*keys, task],
     }
-    assert len(keys) == 2, "a backend's key and an outbound token"
+    assert len(keys) == 3, "two backends' keys and an outbound token"
     for function, own in forbidden.items():
         for need in [*own, *rewrite, read_secret("test-2/default/peers/buyer")]:
             assert not is_allowed(function, need), (function, need)

@@ -83,6 +83,16 @@ def test_a_failure_tells_the_peer_why(quotes):
     assert (state(task), said(task)) == ("FAILED", "We sell at most 1000 at a time.")
 
 
+def test_the_operator_reads_the_exception_that_the_example_raises(quotes):
+    # Python's `int` refuses so many digits.
+    task = quotes.send("buyer", "9" * 5000 + " bolts")
+    assert state(task) == "FAILED"
+    failure = quotes.cli("tasks", "show", task["id"])["failure"]
+    assert failure["code"] == "ValueError"
+    assert "value has 5000 digits" in failure["message"]
+    assert "digits" not in json.dumps(task)
+
+
 def test_the_function_gets_every_part_and_who_is_calling(odd):
     parts = [
         {"text": "Look"},

@@ -4,11 +4,22 @@ import base64
 import json
 import re
 import subprocess
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import patch
 
+import httpx
 import pytest
 
-from clients.plain import state, status_text, stream, streamed_answer, until_output
+from clients.plain import (
+    artifact_updates,
+    state,
+    status_text,
+    stream,
+    streamed_answer,
+    until_output,
+)
 from harness.gateway import answer, gateway
 from harness.openclaw import CHANNEL_TOKEN, OUTBOUND_TOKEN, OWNER_TOKEN, openclaw
 from harness.process import BIN, environment, eventually
@@ -43,7 +54,10 @@ def empty_gateway(tmp_path_factory):
 @pytest.fixture(scope="module")
 def claw(tmp_path_factory, model, empty_gateway):
     with openclaw(
-        tmp_path_factory.mktemp("openclaw"), model.url, empty_gateway.endpoint
+        tmp_path_factory.mktemp("openclaw"),
+        model.url,
+        empty_gateway.endpoint,
+        rateLimitPerMinute=120,
     ) as started:
         yield started
 
@@ -60,7 +74,12 @@ def config(claw):
             "channel": {"backend": "a2a", "peer": "claw"},
             "echo": {"backend": "echo"},
         },
-        "peers": {"buyer": {}, "seller": {}, "claw": channel | {"token": OUTBOUND_TOKEN}},
+        "peers": {
+            "buyer": {},
+            "seller": {},
+            "watcher": {"stream": "tokens"},
+            "claw": channel | {"token": OUTBOUND_TOKEN},
+        },
         "bindings": [
             {"peer": "buyer:to-ops", "agent": "back"},
             {"peer": "buyer:to-channel", "agent": "channel"},
@@ -88,8 +107,16 @@ def command(*arguments):
     return subprocess.run(line, env=environment(), capture_output=True, text=True, check=False)
 
 
-def test_the_answer_streams_while_the_model_is_still_writing(gw, model):
-    events = stream(gw, "buyer", "[[hold=stream]]")
+def test_a_stream_has_the_answer_once_and_whole(gw):
+    seen = list(stream(gw, "buyer", "[[delay=0.3]]"))
+
+    [(text, appends, is_last)] = artifact_updates(seen)
+    assert (text.strip(), appends, is_last) == ("t0 t1 t2", False, True)
+    assert state(seen[-1]["statusUpdate"]) == "COMPLETED"
+
+
+def test_tokens_stream_while_the_model_is_still_writing(gw, model):
+    events = stream(gw, "watcher", "[[hold=stream]]")
     seen = until_output(events)
     assert streamed_answer(seen).strip() == "t0"
 
@@ -139,10 +166,10 @@ def test_a_file_needs_no_text_beside_it(gw, model):
 
 def test_cancel_aborts_the_model_call(gw, model):
     script = {"tokens": "2000", "delay": "0.1"}
-    task = gw.send("buyer", "[[tokens=2000 delay=0.1]]", wait=False)
-    eventually(lambda: answer(gw.task("buyer", task["id"], "WORKING")), "the first token")
+    task = gw.send("watcher", "[[tokens=2000 delay=0.1]]", wait=False)
+    eventually(lambda: answer(gw.task("watcher", task["id"], "WORKING")), "the first token")
 
-    canceled = gw.rpc("buyer", "CancelTask", {"id": task["id"]})["result"]
+    canceled = gw.rpc("watcher", "CancelTask", {"id": task["id"]})["result"]
 
     assert state(canceled) == "CANCELED"
     eventually(lambda: {"hung_up": script} in model.log(), "OpenClaw to hang up on the model")
@@ -192,6 +219,65 @@ def test_our_a2a_backend_reaches_openclaws_channel(gw, model):
 
     assert "session=agent:ops:a2a:default:direct:gateway:" in prompt
     assert "sloe" in prompt
+
+
+def call_channel(claw, request):
+    headers = {"Authorization": f"Bearer {CHANNEL_TOKEN}"}
+    return httpx.post(f"{claw.url}/a2a/v1", json=request, headers=headers, timeout=120)
+
+
+@contextmanager
+def recorded_channel(claw):
+    """A proxy's URL, and the replies that OpenClaw has given through it."""
+    replies = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            reply = call_channel(claw, request)
+            replies.append(reply.text)
+            self.send_response(reply.status_code)
+            self.send_header("Content-Type", reply.headers["Content-Type"])
+            self.send_header("Content-Length", str(len(reply.content)))
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{proxy.server_port}/a2a/v1", replies
+        finally:
+            proxy.shutdown()
+
+
+def test_three_long_tasks_leave_room_in_the_channels_default_rate_limit(tmp_path, model):
+    allowance, refusal = 30, "rate limited"
+    with (
+        gateway(tmp_path / "gateway", None) as gw,
+        openclaw(tmp_path / "openclaw", model.url, gw.endpoint) as claw,
+        recorded_channel(claw) as (url, replies),
+    ):
+        agent = {"backend": "a2a", "url": url, "apiKey": CHANNEL_TOKEN}
+        gw.apply({"agents": {"channel": agent}, "peers": {"buyer": {}}})
+        long = [gw.send("buyer", "[[hold=crowd]]", wait=False)["id"] for _ in range(3)]
+        eventually(lambda: len(replies) >= 24, "most of the allowance to be used", 300)
+
+        short = gw.send("buyer", "[[tokens=1]]", wait=False)["id"]
+        assert answer(gw.task("buyer", short, "COMPLETED")).strip() == "t0"
+        eventually(lambda: len(replies) > allowance, "more calls than one minute allows")
+        for task in long:
+            gw.task("buyer", task, "WORKING")
+        model.release("crowd")
+        for task in long:
+            assert answer(gw.task("buyer", task, "COMPLETED")).strip() == "t0 t1 t2"
+        assert [it for it in replies if refusal in it] == []
+
+        # The limit was in force, and those are its words.
+        poll = {"jsonrpc": "2.0", "id": 1, "method": "GetTask", "params": {"id": "none"}}
+        assert any(refusal in call_channel(claw, poll).text for _ in range(allowance + 1))
 
 
 def test_the_config_that_openclaw_runs_on_imports(claw, tmp_path):

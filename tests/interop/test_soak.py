@@ -23,6 +23,8 @@ pytestmark = pytest.mark.slow
 
 TASKS = int(os.environ.get("SOAK_TASKS", "2000"))
 PEERS = [f"peer{number}" for number in range(20)]
+TOKEN_PEERS = PEERS[::2]
+"""The others get whole answers."""
 AGENTS = ["hermes", "openai"]
 CLIENTS = 24
 TASKS_PER_KILL = 20
@@ -130,7 +132,14 @@ class Agents(ThreadingHTTPServer):
                 "hermes": {"backend": "hermes", "url": self.url, "shared": True},
                 "openai": {"backend": "openai", "url": f"{self.url}/v1", "model": "m"},
             },
-            "peers": {peer: {"agents": AGENTS, "webhooks": [self.url]} for peer in PEERS},
+            "peers": {
+                peer: {
+                    "agents": AGENTS,
+                    "webhooks": [self.url],
+                    "stream": "tokens" if peer in TOKEN_PEERS else "answer",
+                }
+                for peer in PEERS
+            },
         }
 
 
@@ -346,6 +355,8 @@ def check_task(job):
     assert len(job.runs) <= 1, "it ran twice"
     assert {view for view in job.views if view[0] in ENDED} == {(state, text)}, "its end changed"
     assert all(text.startswith(seen) for _, seen in job.views), "a reader saw what is not stored"
+    if job.peer not in TOKEN_PEERS:
+        assert {seen for _, seen in job.views} <= {"", text}, "a reader saw a part of the answer"
     assert job.output.startswith(text)
     assert state != "REJECTED"
     if state == "COMPLETED":
@@ -371,6 +382,7 @@ def check_webhook(job):
         (update,) = call.values()
         assert update.get("taskId", update.get("id")) == job.task_id
         if "artifact" in update and (piece := text_of(update)):
+            assert job.peer in TOKEN_PEERS or (piece == text and not update.get("append"))
             offset = job.output.index(piece)
             assert start <= offset <= end if update.get("append") else offset == 0
             start, end = offset, offset + len(piece)
@@ -456,7 +468,7 @@ def test_a_dead_workers_task_is_taken_over_or_failed_in_time(tmp_path, agents):
     jobs = [
         Job(f"{agent}-{reader}", peer=peer, agent=agent, tokens=round(240 / TOKEN_GAP), mode=reader)
         for agent in AGENTS
-        for peer, reader in zip(PEERS, limits, strict=False)
+        for peer, reader in zip(TOKEN_PEERS, limits, strict=False)
     ]
     agents.jobs = {job.name: job for job in jobs}
 

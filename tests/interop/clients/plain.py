@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 
-from harness.gateway import Gateway
+from harness.gateway import Gateway, answer
 
 
 def stream(gateway: Gateway, peer: str, text: str) -> Iterator[Any]:
@@ -62,6 +62,15 @@ def streamed_answer(events: list[Any]) -> str:
         kept = texts[name] if update.get("append") else ""
         texts[name] = kept + "".join(part["text"] for part in parts)
     return "".join(texts.values())
+
+
+def artifact_updates(events: list[Any]) -> list[tuple[str, bool, bool]]:
+    """The text, `append` and `lastChunk` of each."""
+    updates = (event["artifactUpdate"] for event in events if "artifactUpdate" in event)
+    return [
+        (answer({"artifacts": [it["artifact"]]}), bool(it.get("append")), bool(it.get("lastChunk")))
+        for it in updates
+    ]
 
 
 def until_output(events: Iterator[Any]) -> list[Any]:

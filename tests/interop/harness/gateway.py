@@ -27,8 +27,8 @@ class Gateway:
     def endpoint(self) -> str:
         return f"{self.url}a2a/v1"
 
-    def cli(self, *arguments: str) -> Any:
-        """Runs an operator command and returns its JSON."""
+    def cli(self, *arguments: str, check: bool = True) -> Any:
+        """Runs an operator command and returns its JSON; without `check`, even if it fails."""
         done = subprocess.run(
             [BIN / "a2a-gateway", "--stack", self.stack, *arguments, "--json"],
             env=environment(AWS_ENDPOINT_URL=self.aws),
@@ -36,7 +36,7 @@ class Gateway:
             text=True,
             check=False,
         )
-        if done.returncode != 0:
+        if check and done.returncode != 0:
             raise RuntimeError(f"a2a-gateway {' '.join(arguments)}: {done.stderr}{done.stdout}")
         return json.loads(done.stdout)
 

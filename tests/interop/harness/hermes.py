@@ -1,6 +1,7 @@
 """The real Hermes Agent's API server, set up as the docs advise for use behind a gateway."""
 
 import json
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,9 +15,14 @@ KEY = "test-key-0123456789abcdef"
 
 @dataclass
 class Hermes:
-    url: str
+    port: int
     workspace: Path
     """Where its shell commands run."""
+    process: "subprocess.Popen[bytes]"
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
 
     def agent(self, **settings: Any) -> dict[str, Any]:
         """An entry for a gateway's `agents`."""
@@ -33,10 +39,13 @@ class Hermes:
 
 
 @contextmanager
-def hermes(folder: Path, model_url: str, approval_seconds: int = 900) -> Iterator[Hermes]:
+def hermes(
+    folder: Path, model_url: str, approval_seconds: int = 900, port: int | None = None
+) -> Iterator[Hermes]:
+    """With the `folder` and `port` of one that has ended, this is a restart."""
     home, workspace, log = folder / "home", folder / "workspace", folder / "hermes.log"
-    home.mkdir(parents=True)
-    workspace.mkdir()
+    home.mkdir(parents=True, exist_ok=True)
+    workspace.mkdir(exist_ok=True)
     config = {
         "model": {
             "provider": "custom",
@@ -45,6 +54,8 @@ def hermes(folder: Path, model_url: str, approval_seconds: int = 900) -> Iterato
             "api_key": "not-a-real-key",
             "context_length": 128000,
         },
+        # How long SIGTERM lets live runs go on.
+        "agent": {"restart_drain_timeout": 600},
         "approvals": {"mode": "manual", "timeout": approval_seconds},
         "memory": {"memory_enabled": False, "user_profile_enabled": False},
         "platform_toolsets": {"api_server": ["terminal"]},
@@ -55,7 +66,7 @@ def hermes(folder: Path, model_url: str, approval_seconds: int = 900) -> Iterato
         "curator": {"enabled": False},
     }
     (home / "config.yaml").write_text(json.dumps(config))
-    port = free_port()
+    port = port or free_port()
     env = {
         "HOME": str(home),
         "HERMES_HOME": str(home),
@@ -68,4 +79,4 @@ def hermes(folder: Path, model_url: str, approval_seconds: int = 900) -> Iterato
         eventually(lambda: is_listening(port) or server.poll() is not None, "Hermes")
         if server.poll() is not None:
             raise RuntimeError(f"Hermes did not start: {log.read_text()}")
-        yield Hermes(f"http://127.0.0.1:{port}", workspace)
+        yield Hermes(port, workspace, server)

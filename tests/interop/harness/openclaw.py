@@ -66,7 +66,9 @@ class OpenClaw:
         return done.stdout
 
 
-def settings(home: Path, port: int, model_url: str, peer_url: str) -> dict[str, Any]:
+def settings(
+    home: Path, port: int, model_url: str, peer_url: str, channel: dict[str, Any]
+) -> dict[str, Any]:
     responses = {"enabled": True, "files": {"allowUrl": False}, "images": {"allowUrl": False}}
     model = {"id": "m", "name": "m", "input": ["text", "image"], "contextWindow": 1_000_000}
     provider = {"baseUrl": model_url, "apiKey": "unused", "api": "openai-completions"}
@@ -109,17 +111,17 @@ def settings(home: Path, port: int, model_url: str, peer_url: str) -> dict[str, 
                 "match": {"channel": "a2a", "peer": {"kind": "direct", "id": "gateway"}},
             },
         ],
-        "channels": {"a2a": {"enabled": True, "rateLimitPerMinute": 120, "peers": peers}},
+        "channels": {"a2a": {"enabled": True, "peers": peers} | channel},
     }
 
 
 @contextmanager
-def openclaw(home: Path, model_url: str, peer_url: str) -> Iterator[OpenClaw]:
-    """`peer_url` is where `message send --target a2a:gateway` goes."""
+def openclaw(home: Path, model_url: str, peer_url: str, **channel: Any) -> Iterator[OpenClaw]:
+    """`peer_url` is where `message send --target a2a:gateway` goes. `channel` is A2A settings."""
     port, log = free_port(), home / "openclaw.log"
     started = OpenClaw(f"http://127.0.0.1:{port}", home)
     started.config_file.parent.mkdir(parents=True)
-    started.config_file.write_text(json.dumps(settings(home, port, model_url, peer_url)))
+    started.config_file.write_text(json.dumps(settings(home, port, model_url, peer_url, channel)))
     with running([NODE, SCRIPT, "gateway"], log, started.variables, cwd=home) as server:
 
         def serves_its_card() -> bool:
