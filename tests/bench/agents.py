@@ -61,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        match self.path.split("/")[1:]:
+        match self.path.partition("?")[0].split("/")[1:]:
             case ["openai", *_]:
                 self.openai(Script.named_in(body["messages"][-1]["content"]))
             case ["hermes", "v1", "runs"]:
@@ -81,7 +81,7 @@ class Handler(BaseHTTPRequestHandler):
                 self.send_error(404)
 
     def do_GET(self) -> None:
-        match self.path.split("/")[1:]:
+        match self.path.partition("?")[0].split("/")[1:]:
             case ["hermes", "v1", "runs", run, "events"]:
                 self.hermes(self.runs[run])
             case ["langgraph", "threads", _, "runs", _]:

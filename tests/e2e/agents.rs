@@ -1,5 +1,5 @@
-//! What is particular to the `crewai`, `lambda` and `openclaw` backends, and a `langgraph` whose
-//! reply is lost.
+//! What is particular to the `crewai`, `lambda` and `openclaw` backends, and what a real LangGraph
+//! server cannot be made to do.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -149,4 +149,57 @@ async fn a_graphs_run_whose_id_never_arrived_is_canceled_too() {
         cancels.len() == 1 && cancels[0].path.ends_with("/runs/ours/cancel?wait=true"),
         "{cancels:?}"
     );
+}
+
+#[tokio::test]
+async fn a_graphs_state_is_read_as_each_server_writes_it() {
+    // The message is the state after the run, which is refused once before it is shown.
+    let server = Playback::start(|request, before| {
+        let sent =
+            before.iter().rev().find_map(|it| it.body["input"]["messages"][0]["content"].as_str());
+        match request.path.rsplit('/').next().unwrap() {
+            "stream" => (200, sse([json!({ "run_id": "r" })])),
+            "r" => (200, json!({ "status": "success" }).to_string()),
+            _ if before.last().unwrap().path != request.path => (500, String::new()),
+            _ => (200, sent.unwrap().to_owned()),
+        }
+    })
+    .await;
+    let gateway = server.behind(json!({ "backend": "langgraph", "pauses": "questions" })).await;
+    let calling = |text| json!({ "type": "ai", "content": text, "tool_calls": [{ "id": "c", "name": "crm", "args": {} }] });
+    let (row, said) = (
+        json!({ "type": "tool", "tool_call_id": "c", "content": "row" }),
+        json!({ "type": "ai", "content": "ok" }),
+    );
+    let with = |messages: Value| json!({ "values": { "messages": messages } });
+    for (graph, expected, text) in [
+        (
+            json!({ "next": ["n"], "tasks": [{ "interrupts": [{ "id": "i", "value": "Which?" }] }] }),
+            "INPUT_REQUIRED",
+            "",
+        ),
+        (with(json!([{ "type": "tool", "content": "LONE" }, said])), "COMPLETED", "ok"),
+        (with(json!([["assistant", "<think>hm</think>ok"]])), "COMPLETED", "ok"),
+        (with(json!([calling(""), row])), "COMPLETED", "row"),
+        (
+            with(json!([calling(""), merged(row.clone(), json!({ "status": "error" }))])),
+            "FAILED",
+            "",
+        ),
+        (with(json!([calling("Let me look.")])), "FAILED", ""),
+        (
+            with(json!([merged(
+                said.clone(),
+                json!({ "response_metadata": { "finish_reason": "length" } })
+            )])),
+            "FAILED",
+            "ok",
+        ),
+    ] {
+        let task = gateway
+            .peer("ann")
+            .send(&graph.to_string().replace("LONE", r"\ud83d"), json!({}))
+            .await;
+        assert_eq!((state(&task), &*answer(&task)), (expected, text), "{graph}");
+    }
 }

@@ -12,6 +12,8 @@ struct Traits {
     /// Its HTTP status reaches us. A function's own error is not Lambda's throttling.
     speaks_http: bool,
     may_say_nothing: bool,
+    /// The message that makes its mock wait for the peer.
+    pauses_on: Option<&'static str>,
 }
 
 struct Subject {
@@ -162,6 +164,17 @@ impl Subject {
             self.bob.send(script, context.clone()).await;
             works(&self.bob, script).await;
         }
+        // A backend may need one failure to learn that the history is too long.
+        for script in [&"ballast".repeat(100), "hi"] {
+            self.bob.send(script, context.clone()).await;
+        }
+        works(&self.bob, "a history that outgrew the model").await;
+        if let Some(script) = self.traits.pauses_on {
+            let paused = self.ann.send(script, context.clone()).await;
+            assert_eq!(state(&paused), "INPUT_REQUIRED");
+            self.ann.result("CancelTask", id_of(&paused)).await;
+            works(&self.ann, "an abandoned pause").await;
+        }
         if self.traits.stops {
             let (index, task) = self.held(&self.bob, context.clone()).await;
             assert_eq!(state(&self.bob.result("CancelTask", id_of(&task)).await), "CANCELED");
@@ -196,11 +209,11 @@ async fn conforms(agent: String, traits: Traits) {
 }
 
 macro_rules! backends {
-    ($($name:ident: $($trait:ident)*;)*) => {$(
+    ($($name:ident: $($trait:ident)* $(, pauses on $script:literal)?;)*) => {$(
         #[tokio::test]
         #[allow(clippy::needless_update, reason = "a backend may have every trait")]
         async fn $name() {
-            conforms(stringify!($name).replace('_', "-"), Traits { $($trait: true,)* ..Traits::default() }).await;
+            conforms(stringify!($name).replace('_', "-"), Traits { $($trait: true,)* $(pauses_on: Some($script),)? ..Traits::default() }).await;
         }
     )*};
 }
@@ -208,10 +221,10 @@ macro_rules! backends {
 backends! {
     openai: streams stops speaks_http;
     openclaw: streams stops speaks_http;
-    hermes: streams stops rejoins speaks_http;
+    hermes: streams stops rejoins speaks_http, pauses on "approve";
     langgraph: streams stops rejoins speaks_http;
     a2a: streams stops rejoins speaks_http may_say_nothing;
     crewai: rejoins speaks_http;
     crewai_clients: rejoins speaks_http;
-    lambda: may_say_nothing;
+    lambda: may_say_nothing, pauses on "ask";
 }

@@ -25,6 +25,11 @@ async fn held_streams(gateway: &Gateway, peer: &Peer, fields: Value) -> Vec<Vec<
     streams
 }
 
+async fn card(gateway: &Gateway) -> Value {
+    let url = format!("{}.well-known/agent-card.json", gateway.url);
+    gateway.http.get(url).send().await.unwrap().json().await.unwrap()
+}
+
 async fn has_output(gateway: &Gateway, task: &Value) {
     eventually("output", async || {
         gateway.shown(task).await.to_string().contains("first ").then_some(())
@@ -43,15 +48,7 @@ async fn each_binding_sends_an_answer_once_or_in_pieces() {
     config["peers"]["bob"]["stream"] = json!("answer");
     gateway.apply("default", config).await;
     let (ann, bob) = (gateway.peer("ann"), gateway.peer("bob"));
-    let card: Value = gateway
-        .http
-        .get(format!("{}.well-known/agent-card.json", gateway.url))
-        .send()
-        .await
-        .unwrap()
-        .json()
-        .await
-        .unwrap();
+    let card = card(&gateway).await;
     assert_eq!(card["capabilities"]["extensions"][0]["uri"], EXTENSION);
 
     for events in held_streams(&gateway, &bob, json!({})).await {
@@ -214,15 +211,7 @@ async fn go_and_dotnet_clients_can_read_what_they_are_sent() {
             );
         }
     }
-    let card: Value = gateway
-        .http
-        .get(format!("{}.well-known/agent-card.json", gateway.url))
-        .send()
-        .await
-        .unwrap()
-        .json()
-        .await
-        .unwrap();
+    let card = card(&gateway).await;
     assert!(
         card.get("securityRequirements").is_none() && card["skills"][0]["outputModes"].is_array()
     );

@@ -128,6 +128,7 @@ async fn the_answer_is_found_wherever_the_agent_keeps_it() {
         let (working, done) = (task("working", json!({})), status("completed", None));
         let asked = json!({ "messageId": "u", "role": "user", "parts": [{ "text": "How far?" }] });
         let earlier = merged(saying("Which city?"), json!({ "messageId": "q" }));
+        let note = |id: &str, text| status("working", Some(merged(saying(text), json!({ "messageId": id }))));
         let kept = |more| result(task("completed", more));
         let thought = json!({ "text": "hm", "metadata": { "adk_thought": true } });
         let call = json!({ "data": { "name": "map", "args": {} }, "metadata": { "adk_type": "function_call" } });
@@ -137,10 +138,19 @@ async fn the_answer_is_found_wherever_the_agent_keeps_it() {
             ("history later", true) if request.body["params"]["historyLength"] != 0 => kept(json!({ "history": [saying("Ten miles.")] })),
             ("record", true) => kept(json!({ "artifacts": [artifact("Ten miles.")] })),
             ("echo", _) => kept(json!({ "history": [asked], "status": { "state": "completed", "message": asked } })),
+            ("said done", true) => kept(json!({ "artifacts": [artifact("Ten miles.")] })),
+            ("flaky record", true) if method(before.last().unwrap()) != "GetTask" => error(200, -32603),
+            ("flaky record", true) => kept(json!({ "artifacts": [artifact("Ten miles.")] })),
+            ("thrown", true) => result(working),
             ("gap", true) => kept(json!({})),
             (_, true) => error(200, -32001),
             ("note", _) => results(&[working, status("working", Some(saying("Ten miles."))), done]),
             ("twice", _) => results(&[working, status("working", Some(saying("Ten miles."))), chunk("Ten miles."), done]),
+            ("said done", _) => results(&[working, saying("On it."), status("completed", Some(saying("Done.")))]),
+            ("flaky record", _) => results(&[working, status("working", Some(saying("Searching"))), done]),
+            ("tokens", _) => results(&[working, note("a", "Ten "), note("b", "mi"), note("c", "les."), done]),
+            ("thrown", _) => (200, results(&[working]).1 + &sse([json!({ "error": { "code": -32603, "message": WORDS } })])),
+            ("open message", _) => (200, results(&[saying("Ten miles.")]).1 + STALL),
             ("messages", _) => results(&[saying("Ten "), saying("mi"), saying("les.")]),
             ("message first", _) => results(&[saying("Checking"), working, chunk("Ten miles."), done]),
             ("cut messages", _) => (200, results(&[saying("Ten ")]).1 + CUT),
@@ -164,9 +174,17 @@ async fn the_answer_is_found_wherever_the_agent_keeps_it() {
         "thoughts",
         "talk",
         "no kind",
+        "said done",
+        "flaky record",
+        "tokens",
+        "open message",
     ];
-    let others =
-        [("echo", "COMPLETED", ""), ("cut messages", "FAILED", "Ten "), ("gap", "FAILED", "Ten ")];
+    let others = [
+        ("echo", "COMPLETED", ""),
+        ("cut messages", "FAILED", "Ten "),
+        ("gap", "FAILED", "Ten "),
+        ("thrown", "FAILED", ""),
+    ];
     for (script, expected, text) in
         whole.map(|it| (it, "COMPLETED", "Ten miles.")).into_iter().chain(others)
     {
@@ -186,6 +204,7 @@ async fn an_agent_that_issues_its_own_context_ids_gets_them_back() {
             result(task("completed", json!({ "contextId": id, "artifacts": [artifact(id)] })))
         };
         match (script(request, before), sent(request)["contextId"].as_str()) {
+            ("crash", _) => (200, json!({ "error": { "code": -32603, "message": "null value in column context_id" } }).to_string()),
             ("restarted", Some(_)) => error(200, -32602),
             (_, Some(id)) if id.starts_with("own") => issued(id),
             ("strict", Some(_)) => error(400, -32602),
@@ -205,7 +224,8 @@ async fn an_agent_that_issues_its_own_context_ids_gets_them_back() {
         [send("ann", "c", "restarted").await, send("ann", "c", "again").await],
         ["own restarted"; 2]
     );
-    assert_eq!(server.requests().len(), 8);
+    // An internal error does not prove that nothing ran.
+    assert_eq!((&*send("ann", "c", "crash").await, server.requests().len()), ("", 9));
 }
 
 #[tokio::test]

@@ -46,6 +46,9 @@ async fn every_way_of_sending_a_whole_answer_gives_it_once() {
     for reply in [
         says("Ten mi", Some("stop")) + &end + DONE,
         says("Ten mi", Some("stop")) + &end,
+        sse([
+            json!({ "choices": [{ "message": { "content": "Ten miles." }, "delta": {}, "finish_reason": "stop" }] }),
+        ]),
         says("Ten miles.", Some("end")) + DONE,
         format!("{whole:#}"),
         sse([whole.clone()]) + DONE,
@@ -120,6 +123,7 @@ async fn a_reply_that_is_not_a_whole_answer_fails_and_keeps_what_arrived() {
         ),
         (says("half", Some("abort")) + DONE, "half", "cut short", "abort"),
         (format!("{half}{tool}{DONE}"), "half", "cut short", "a tool"),
+        (says("", None) + &says("half", Some("stop")) + CUT, "half", "connection", ""),
         (says("ha", Some("stop")) + &says("lf", Some("stop")) + CUT, "half", "connection", ""),
         (format!("{half}data: {{\"choices\": 7}}\n\n"), "half", "not be understood", "choices"),
         ("<html>Sign in</html>".to_owned(), "", "not be understood", "Sign in"),
@@ -193,9 +197,17 @@ async fn a_history_that_outgrows_the_model_loses_its_oldest_turns() {
     assert_eq!(conversation(&server), json!(["llama", "ok", "old llama", "ok", "groq"]));
     assert!(reason(&send("huge").await).contains("too long for the agent's model"));
 
-    assert_eq!(state(&send("no room").await), "FAILED");
-    assert_eq!(state(&send("no room").await), "COMPLETED");
-    assert_eq!(conversation(&server)[0], "llama");
+    // A model that runs out of room is not called again, but the next task gets less history.
+    let send = async |text: &str| gateway.peer("ann").send(text, json!({ "contextId": "d" })).await;
+    let long = |mark: &str| mark.repeat(1000);
+    for mark in ["1", "2", "3", "4"] {
+        send(&long(mark)).await;
+    }
+    assert_eq!(
+        [state(&send("no room").await), state(&send("no room").await)],
+        ["FAILED", "COMPLETED"]
+    );
+    assert_eq!(conversation(&server), json!([long("3"), "ok", long("4"), "ok", "no room"]));
 }
 
 #[tokio::test]

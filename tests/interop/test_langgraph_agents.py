@@ -326,3 +326,13 @@ def test_an_assistant_keeps_its_own_settings(gw, agent):
 
     assert (known["tone"], known["context"]) == ("dry", {"tone": "dry"})
     assert known["a2a_caller"]["peer"] == agent
+
+
+def test_an_output_left_from_an_earlier_turn_is_no_answer_but_a_repeated_one_is(gw):
+    texts = ['"<think>hm</think>Sales rose."'] * 2 + ["null"]
+    tasks = [gw.send("report", text, contextId="left-over") for text in texts]
+    assert [(state(task), answer(task)) for task in tasks] == [
+        ("COMPLETED", "Sales rose."),
+        ("COMPLETED", "Sales rose."),
+        ("FAILED", ""),
+    ]

@@ -197,3 +197,16 @@ def test_a_thread_may_outgrow_the_largest_reply_that_the_gateway_holds(gw, name)
 
     after = gw.send("seeing", "next", contextId=name)
     assert (state(after), answer(after).count("look")) == ("COMPLETED", 15)
+
+
+@pytest.mark.parametrize("agent", ["react", "tools", "nested"])
+@pytest.mark.parametrize(
+    ("sizes", "kept"), [([10, 6000], "a"), ([1500, 1500, 1500, 1500], "c")], ids=["one", "many"]
+)
+def test_the_context_works_after_it_outgrew_the_model(gw, agent, sizes, kept, name):
+    texts = {mark: mark * size for mark, size in zip("abcd", sizes, strict=False)}
+    *fitting, last = [gw.send(agent, text, contextId=name) for text in texts.values()]
+    assert {state(task) for task in fitting} == {"COMPLETED"}
+    assert state(last) == "FAILED"
+
+    assert_context_works(gw, agent, last, texts[kept])

@@ -75,7 +75,7 @@ impl Worker {
                 if stored.webhook.due().is_some() && !out_of_time {
                     store.catch_up(&mut log).await?;
                 }
-                if log.has_status_after(seen) {
+                if log.after(seen).any(|(_, entry)| entry.event.is_urgent()) {
                     continue;
                 }
                 return Ok(());

@@ -92,9 +92,10 @@ impl Moment {
             Event::Approval(Record::Asked { parts, .. }) => {
                 ("approval", format!("asked: {}", approval::describe(parts)))
             }
-            Event::Approval(Record::Decided { decision, by, .. }) => {
+            Event::Approval(Record::Decided { decision, by, expired, .. }) => {
                 let verb = if *decision == Decision::Approve { "approved" } else { "denied" };
-                ("approval", format!("{verb} by {}", decider(by)))
+                let why = if *expired { ", whose own deadline passed" } else { "" };
+                ("approval", format!("{verb} by {}{why}", decider(by)))
             }
             Event::Approval(Record::Lapsed { .. }) => ("approval", "lapsed".to_owned()),
             Event::Notes(notes) => ("note", Json::of(notes).as_str().to_owned()),

@@ -74,7 +74,7 @@ impl CrewAi {
         let offered: Map<_, _> =
             objects.filter_map(|it| it.parse::<Map<_, _>>()).flatten().collect();
         if !offered.is_empty() {
-            let reply = http::read_before_start(self.http.get(&["inputs"])).await?;
+            let reply = http::try_read(self.http.get(&["inputs"])).await?;
             let reply = match reply {
                 Some(response) => http::body(response).await.unwrap_or_default(),
                 None => Vec::new(),

@@ -163,7 +163,8 @@ impl Credentials {
         let plain = own.chain(query.filter(|it| it.0 != "api-version").map(|it| it.1.into_owned()));
         let spellings = plain.filter(|secret| secret.len() >= SHORTEST).flat_map(|secret| {
             let in_json = Json::of(&secret).as_str().trim_matches('"').to_owned();
-            [url::form_urlencoded::byte_serialize(secret.as_bytes()).collect(), in_json, secret]
+            let in_url = url::form_urlencoded::byte_serialize(secret.as_bytes()).collect();
+            [in_url, in_json.replace('/', "\\/"), in_json, secret]
         });
         let mut secrets: Vec<String> = spellings.collect();
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));

@@ -129,10 +129,12 @@ impl Filter {
 
 /// Whether a closing tag after `said` is quoted, in code or in a sentence, and so closes nothing.
 fn speaks_of_the_tag(said: &str) -> bool {
-    let is_in_code = said.matches('`').count() % 2 == 1;
-    let is_mid_sentence =
-        said.strip_suffix(' ').is_some_and(|it| it.ends_with(char::is_alphanumeric));
-    is_in_code || is_mid_sentence || said.contains("<think>") || said.ends_with(['"', '\'', '('])
+    let is_in_code = said.matches("```").count() % 2 == 1 || said.ends_with(['`', '*', '(']);
+    let after_word = said.strip_suffix(' ').is_some_and(|it| it.ends_with(char::is_alphanumeric));
+    let opens_quote = said
+        .strip_suffix(['"', '\''])
+        .is_some_and(|it| it.is_empty() || it.ends_with([' ', '(', '=']));
+    is_in_code || after_word || opens_quote || said.contains("<think>")
 }
 
 #[cfg(test)]
@@ -150,6 +152,8 @@ mod tests {
             ("[THINK]hm[/THINK]Ten", "Ten"),
             ("hm, so\n</think>\n\nTen", "Ten"),
             ("<|channel|>analysis<|message|>hm<|end|><|channel|>final<|message|>Ten", "Ten"),
+            ("a stray ` and \"Hello\"</think>Hello", "Hello"),
+            ("Split on **</think>** or \"</think>\"", "Split on **</think>** or \"</think>\""),
             ("<think>never closed", ""),
             ("<think>hm</think>Close it with </think>", "Close it with </think>"),
             (" <thin ice>", " <thin ice>"),

@@ -33,6 +33,9 @@ pub enum Record {
         id: String,
         decision: Decision,
         by: Decider,
+        /// A peer says that it denies because its own deadline passed.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        expired: bool,
     },
     /// The backend stopped waiting before any decision reached it.
     Lapsed {
@@ -131,14 +134,16 @@ pub struct Approval {
     #[serde(skip)]
     pub decided_by: Option<Decider>,
     pub decided_at: Option<Time>,
+    #[serde(skip)]
+    expired: bool,
 }
 
 impl Approval {
     /// Anything but a recorded approval is a no.
     pub fn resolution(&self) -> Resolution {
-        match (self.outcome, &self.decided_by) {
-            (Outcome::Approved, _) => Resolution::Approved,
-            (_, Some(Decider::Deadline)) => Resolution::Expired,
+        match self.outcome {
+            Outcome::Approved => Resolution::Approved,
+            _ if self.expired => Resolution::Expired,
             _ => Resolution::Denied,
         }
     }
@@ -160,8 +165,10 @@ impl Log {
                     outcome: Outcome::Waiting,
                     decided_by: None,
                     decided_at: None,
+                    expired: false,
                 }),
-                (Record::Decided { decision, by, .. }, Some(approval)) => {
+                (Record::Decided { decision, by, expired, .. }, Some(approval)) => {
+                    approval.expired = *expired || *by == Decider::Deadline;
                     approval.outcome = match decision {
                         Decision::Approve => Outcome::Approved,
                         Decision::Deny => Outcome::Denied,

@@ -59,9 +59,15 @@ impl Delivery {
     }
 
     fn move_remark(self, key: &str, status: &mut Status, metadata: &mut Metadata) {
-        if let Some(remark) = status.message.take_if(|_| self == Self::Answer) {
-            metadata.insert(key.to_owned(), Json::of(&readable(&remark.parts)));
+        let Some(message) = status.message.as_mut().filter(|_| self == Self::Answer) else {
+            return;
+        };
+        // No framework reads a file as text, and metadata has no room for one.
+        let words: Vec<_> = message.parts.extract_if(.., |part| !part.is_file()).collect();
+        if !words.is_empty() {
+            metadata.insert(key.to_owned(), Json::of(&readable(&words)));
         }
+        status.message.take_if(|message| message.parts.is_empty());
     }
 }
 

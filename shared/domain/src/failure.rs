@@ -34,6 +34,11 @@ impl Failure {
         Self { cause: self.cause.map(|cause| Box::new(cause.redacted(secrets))), ..self }
     }
 
+    /// The backend's HTTP status.
+    pub fn status(&self) -> Option<u16> {
+        self.cause.as_ref()?.status
+    }
+
     pub fn because(self, cause: Cause) -> Self {
         Self { cause: (cause != Cause::default()).then(|| Box::new(cause)), ..self }
     }

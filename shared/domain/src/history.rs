@@ -27,6 +27,8 @@ pub enum Speaker {
 pub struct Session {
     /// Earlier turns, oldest first, if the backend keeps none.
     pub history: Vec<Line>,
+    /// The newest turn to forget, if the history must be halved.
+    pub halfway: Option<String>,
     /// The backend's own id for the conversation, if it would not take ours.
     pub context: Option<String>,
     /// The run of an earlier task, whose stop was never confirmed.
@@ -37,6 +39,8 @@ pub struct Session {
 #[derive(Clone, Debug)]
 pub enum SessionChange {
     Context(String),
+    /// Leaves the turns up to [`Session::halfway`] out from now on.
+    ForgetUpTo(String),
     UnstoppedRun(Option<String>),
 }
 

@@ -46,6 +46,11 @@ pub enum Event {
 }
 
 impl Event {
+    /// Whether webhooks are told at once: of a status, or of a complete artifact.
+    pub fn is_urgent(&self) -> bool {
+        matches!(self, Self::Status { .. } | Self::Output(output::Chunk { last: true, .. }))
+    }
+
     /// Roughly the memory that the event takes.
     pub fn size(&self) -> usize {
         let parts = match self {
@@ -118,16 +123,17 @@ impl Log {
         })
     }
 
-    /// The backend's last words about trouble, if the task failed.
-    pub fn failure(&self) -> Option<&Cause> {
-        let statuses = self.entries.iter().rev().filter_map(|entry| match &entry.event {
-            Event::Status { state, cause, .. } => Some((*state, cause.as_deref())),
+    /// The backend's own words behind the newest status.
+    pub fn cause(&self) -> Option<&Cause> {
+        self.entries.iter().rev().find_map(|entry| match &entry.event {
+            Event::Status { cause, .. } => Some(cause.as_deref()),
             _ => None,
-        });
-        // A task that timed out while it was retried has the cause on the status before its last.
-        let mut last_two = statuses.take(2).peekable();
-        last_two.peek().filter(|(state, _)| *state == State::Failed)?;
-        last_two.find_map(|(_, cause)| cause)
+        })?
+    }
+
+    /// The same, if the task failed.
+    pub fn failure(&self) -> Option<&Cause> {
+        self.cause().filter(|_| self.task.state == State::Failed)
     }
 
     /// The peer's messages and the agent's questions, oldest first.

@@ -2,7 +2,7 @@
 
 use domain::history::SessionChange;
 use domain::webhook::Webhook;
-use domain::{Draft, Event, Log, Phase, Refusal, Stamp, Task, TaskId, TaskKey};
+use domain::{Draft, Log, Phase, Refusal, Stamp, Task, TaskId, TaskKey};
 use protocol::State;
 
 use crate::line::Line;
@@ -200,10 +200,7 @@ fn jobs_after(before: &Task, draft: &Draft) -> Vec<Job> {
     let after = &draft.task;
     let answered = before.pause().is_some() && matches!(after.phase, Phase::Ready(_));
     let must_stop = after.cancel_requested && !before.cancel_requested;
-    let has_news = draft.entries.iter().any(|entry| match &entry.event {
-        Event::Output(chunk) => chunk.last,
-        event => matches!(event, Event::Status { .. }),
-    });
+    let has_news = draft.entries.iter().any(|entry| entry.event.is_urgent());
     let run = ((answered || must_stop) && !after.is_held(draft.now)).then(|| Job::run(after.key()));
     let deliver = (has_news && after.webhooks > 0).then(|| Job::Deliver(after.key()));
     run.into_iter().chain(deliver).collect()

@@ -1,9 +1,10 @@
-//! What is kept of a session between its tasks: one item per completed turn, and two for the
-//! backend's own state.
+//! What is kept of a session between its tasks: one item per completed turn, and one for each
+//! [`SessionChange`].
 
 use std::time::Duration;
 
 use domain::history::{self, Session, SessionChange};
+use domain::limits::HISTORY_BYTES;
 use domain::prompt::cut;
 use domain::{Draft, Log, Stamp, Task};
 
@@ -12,6 +13,7 @@ use crate::{Error, Store, keys};
 
 /// These sort after the turns, so that one query backward reads them and the newest turns.
 const CONTEXT: &str = "~context";
+const FORGOTTEN: &str = "~forgotten";
 const UNSTOPPED_RUN: &str = "~run";
 const THIRTY_DAYS: Duration = Duration::from_secs(30 * 86_400);
 
@@ -41,6 +43,7 @@ pub(crate) fn change(task: &Task, change: &SessionChange, stamp: Stamp) -> Write
     };
     match change {
         SessionChange::Context(id) => put(CONTEXT, id, task.kept_until()),
+        SessionChange::ForgetUpTo(turn) => put(FORGOTTEN, turn, task.kept_until()),
         // That run may hold the session long after its task is gone.
         SessionChange::UnstoppedRun(Some(run)) => {
             put(UNSTOPPED_RUN, run, task.kept_until() + THIRTY_DAYS)
@@ -57,30 +60,30 @@ impl Store {
         let range =
             Range::between(key(task, "").pk, if turns == 0 { CONTEXT } else { "!" }, UNSTOPPED_RUN);
         let items =
-            self.table.range(&Range { backward: true, limit: Some(turns + 2), ..range }).await?;
-        let (mut session, mut newest) = (Session::default(), Vec::new());
+            self.table.range(&Range { backward: true, limit: Some(turns + 3), ..range }).await?;
+        let (mut session, mut newest, mut forgotten) =
+            (Session::default(), Vec::new(), String::new());
         for item in
             items.iter().filter(|item| item.expires.is_some_and(|expiry| self.now() < expiry))
         {
             match item.key.sk.as_str() {
                 CONTEXT => session.context = item.parse()?,
+                FORGOTTEN => forgotten = item.parse()?,
                 UNSTOPPED_RUN => session.unstopped_run = item.parse()?,
-                _ => newest.push(item),
+                turn if turn > forgotten.as_str() && newest.len() < turns => newest.push(item),
+                _ => {}
             }
         }
-        for turn in newest.iter().take(turns).rev() {
+        let size = |turn: &&Item| turn.body.len();
+        let (half, mut kept) = (newest.iter().map(size).sum::<usize>().min(HISTORY_BYTES) / 2, 0);
+        let halfway = newest.iter().find(|turn| {
+            kept += size(turn);
+            kept > half
+        });
+        session.halfway = halfway.map(|turn| turn.key.sk.clone());
+        for turn in newest.iter().rev() {
             session.history.append(&mut turn.parse()?);
         }
         Ok(session)
-    }
-
-    /// Keeps only the newer half of the `turns` that the task's backend is sent.
-    pub async fn halve_history(&self, task: &Task, turns: usize) -> Result<(), Error> {
-        let all =
-            self.table.range(&Range { backward: true, ..Range::whole(key(task, "").pk) }).await?;
-        for turn in all.iter().skip(all.len().min(turns) / 2) {
-            self.table.write(vec![Write::Delete(turn.key.clone(), Expect::Anything)]).await?;
-        }
-        Ok(())
     }
 }

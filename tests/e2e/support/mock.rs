@@ -6,6 +6,7 @@
 //! - `busy` is refused twice with 429 and is then `hold`; `refuse` gets 400, `unpaid` a 429 for lack
 //!   of credit, and `proxied` a bare 503 the first time
 //! - `approve` asks for approval, `eclipse` does so beside another tool, and `tangle` asks twice
+//! - `ballast…` is said back, and is then too long for the model whenever it is sent as history
 //! - anything else is said back
 
 use std::sync::{Arc, Mutex};
@@ -31,6 +32,7 @@ pub(super) fn complaint() -> String {
     format!("{WORDS}, says {SECRET}")
 }
 
+const OVERFLOW: &str = "context_length_exceeded";
 const ASKING_BESIDE_A_TOOL: [&str; 4] =
     ["tool.started", "tool.started", "approval.request", "tool.completed"];
 
@@ -123,8 +125,14 @@ impl Mock {
         tied: bool,
     ) -> Result<(usize, mpsc::Receiver<Step>), Box<Response>> {
         let text = text.as_str().or(text[0]["text"].as_str()).unwrap_or_default().to_owned();
+        let overflows = !text.starts_with("ballast") && request.to_string().contains("ballast");
+        let text = if overflows { "overflow".to_owned() } else { text };
         let mut seen = self.seen();
         let refusal = match text.as_str() {
+            // Hermes takes the run, and fails it.
+            "overflow" if request["conversation_history"].is_null() => {
+                Some((StatusCode::BAD_REQUEST, OVERFLOW.to_owned()))
+            }
             "refuse" => Some((StatusCode::BAD_REQUEST, complaint())),
             "unpaid" => Some((StatusCode::TOO_MANY_REQUESTS, "insufficient_quota".to_owned())),
             "busy" if seen.refused < 2 => Some((StatusCode::TOO_MANY_REQUESTS, complaint())),
@@ -235,6 +243,11 @@ impl Mock {
                 tell(steps, &ASKING_BESIDE_A_TOOL).await;
                 tell(steps, &["approval.request"]).await;
                 std::future::pending::<()>().await;
+            }
+            "overflow" => {
+                let failure =
+                    format!("data: {{\"event\":\"run.failed\",\"error\":\"{OVERFLOW}\"}}\n\n");
+                return ("failed", Some(Step::Raw(failure)));
             }
             "empty" => {}
             _ => say(text).await,

@@ -33,6 +33,8 @@ from langgraph.types import interrupt
 
 FOLDER = Path(__file__).parent
 PATIENCE = range(2400)
+WINDOW = 5000
+"""How many characters of the user's the model takes."""
 
 
 def record(effect: str) -> None:
@@ -71,6 +73,8 @@ def in_words(text: str) -> list[Any]:
 
 def obey(messages: list[Any]) -> list[Any]:
     check_history(messages)
+    if sum(len(said.text) for said in messages if said.type == "human") > WINDOW:
+        raise ValueError("Error code: 400 - context_length_exceeded")
     if messages[-1].type == "tool":
         asked = max(index for index, said in enumerate(messages) if said.type == "ai")
         return in_words("; ".join(said.text for said in messages[asked + 1 :]))

@@ -22,7 +22,12 @@ impl Attendant<'_> {
         let stopping = self.stopping_since.is_some();
         let has_ended = self.log.task.state.is_terminal();
         let event = event.unwrap_or(Event::Lost("The agent's answer ended early.".into()));
-        if self.is_retried_call() && matches!(event, Event::Output(_) | Event::Progress(_)) {
+        // A server can send an empty chunk and refuse the call even so.
+        let shows_work = match &event {
+            Event::Output(chunk) => !chunk.artifact.is_blank(),
+            event => matches!(event, Event::Progress(_)),
+        };
+        if self.is_retried_call() && shows_work {
             self.commit(Draft::call_taken).await?;
         }
         match event {
@@ -40,10 +45,8 @@ impl Attendant<'_> {
                 Ok(())
             }
             Event::HistoryTooLong => {
-                let halved =
-                    self.worker.store.halve_history(&self.log.task, self.agent.history_turns);
-                if let Err(error) = halved.await {
-                    tracing::warn!(%error, "could not shorten the history");
+                if let Some(turn) = self.session.halfway.take() {
+                    self.change_session(SessionChange::ForgetUpTo(turn));
                 }
                 Ok(())
             }

@@ -6,7 +6,7 @@ use backends::{Decided, Resumption, Turn};
 use domain::abilities::Stop;
 use domain::approval::{Decider, Decision, Verdict};
 use domain::prompt::Prompt;
-use domain::{Answer, Draft, Ending, Phase, history};
+use domain::{Answer, Draft, Ending, Failure, Phase, history};
 use store::{Job, UpdateError};
 
 use super::Attendant;
@@ -25,7 +25,7 @@ impl Attendant<'_> {
         let in_call = matches!(task.phase, Phase::Calling(_));
 
         if !task.state.is_terminal() && now >= task.deadline() {
-            self.abort(self.timeout_reason()).await?;
+            self.abort(self.timed_out()).await?;
         } else if task.cancel_requested
             && (!task.may_be_alive() || listening && self.abilities.stop == Stop::ByHangingUp)
         {
@@ -125,14 +125,15 @@ impl Attendant<'_> {
         Ok(())
     }
 
-    fn timeout_reason(&self) -> &'static str {
+    fn timed_out(&self) -> Failure {
         let task = &self.log.task;
         match task.phase {
-            Phase::Ready(_) if task.attempts > 0 => {
-                "The agent was busy or could not be reached until the task timed out."
+            Phase::Ready(_) | Phase::Calling(_) if task.attempts > 0 => {
+                let reason = "The agent was busy or could not be reached until the task timed out.";
+                Failure::from(reason).because(self.log.cause().cloned().unwrap_or_default())
             }
-            _ if self.now() >= task.ends_by => "The task reached its maximum age.",
-            _ => "The agent did not finish in time.",
+            _ if self.now() >= task.ends_by => "The task reached its maximum age.".into(),
+            _ => "The agent did not finish in time.".into(),
         }
     }
 }

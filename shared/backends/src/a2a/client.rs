@@ -18,7 +18,6 @@ use crate::{Event, reason};
 
 /// OpenClaw counts calls over a minute, and does not say when there is room again.
 const LIMITED_WAIT: Duration = Duration::from_secs(5);
-const INTERNAL_ERROR: i32 = -32603;
 
 pub(super) struct Client {
     pub(super) http: Http,
@@ -51,12 +50,12 @@ struct RpcError {
 }
 
 /// A JSON-RPC error, or an HTTP status that says no more than that the request was not taken.
-pub(super) struct Refusal {
+pub(super) struct RpcRefusal {
     code: Option<i32>,
     pub(super) cause: Cause,
 }
 
-impl From<RpcError> for Refusal {
+impl From<RpcError> for RpcRefusal {
     fn from(RpcError { code, message, data }: RpcError) -> Self {
         let detail = data.as_str().map(|detail| format!(": {detail}")).unwrap_or_default();
         let message = message.unwrap_or_default() + &detail;
@@ -67,7 +66,7 @@ impl From<RpcError> for Refusal {
     }
 }
 
-impl Refusal {
+impl RpcRefusal {
     /// Some agents give a JSON-RPC error an HTTP 4xx.
     fn of_status(refusal: http::Refusal) -> Result<Self, Event> {
         if !matches!(refusal.status, 400 | 404..=406 | 409 | 415 | 422 | 501) {
@@ -99,10 +98,20 @@ impl Refusal {
 
     /// Nothing was started, and the `contextId` may be why.
     pub(super) fn may_blame_context(&self) -> bool {
-        let names =
-            ["contextid", "context_id", "context id", "unknown context", "context not found"];
+        let names = ["contextid", "context_id", "context id"];
+        // An internal error may come after the work, so it must say outright that the id is unknown.
         self.is(&[ErrorKind::InvalidParams, ErrorKind::TaskNotFound])
-            || names.iter().any(|name| self.says(name))
+            || ["unknown context", "context not found"].iter().any(|words| self.says(words))
+            || (!self.is_internal() && names.iter().any(|name| self.says(name)))
+    }
+
+    pub(super) fn is_internal(&self) -> bool {
+        self.code == Some(-32603)
+    }
+
+    /// Another gateway ends a stream in this way while the task goes on.
+    pub(super) fn asks_to_resubscribe(&self) -> bool {
+        self.says("resubscribe")
     }
 
     /// OpenClaw's way of saying 429.
@@ -116,11 +125,13 @@ impl Refusal {
     }
 }
 
-impl From<Refusal> for Event {
-    fn from(refusal: Refusal) -> Self {
+impl From<RpcRefusal> for Event {
+    fn from(refusal: RpcRefusal) -> Self {
         let name = match (refusal.code, refusal.cause.status) {
             _ if refusal.is_rate_limit() => return Self::Busy(Some(LIMITED_WAIT), refusal.cause),
-            (Some(INTERNAL_ERROR), _) => return Self::failed(reason::ERROR).because(refusal.cause),
+            _ if refusal.is_internal() => {
+                return Self::failed(reason::ERROR).because(refusal.cause);
+            }
             (Some(code), _) => format!("error {code}"),
             (None, status) => format!("HTTP {}", status.unwrap_or_default()),
         };
@@ -134,14 +145,16 @@ pub(super) struct Reply {
     pub(super) rest: Option<Frames>,
 }
 
-pub(super) fn read(response: impl AsRef<[u8]>) -> Result<Result<StreamEvent, Refusal>, Event> {
+pub(super) fn read(response: impl AsRef<[u8]>) -> Result<Result<StreamEvent, RpcRefusal>, Event> {
+    let garbled = |problem: &dyn ToString| {
+        http::garbled(problem.to_string(), &String::from_utf8_lossy(response.as_ref()))
+    };
     match http::parse(&response)? {
         Response { error: Some(error), .. } => Ok(Err(error.into())),
-        Response { result, .. } => {
-            StreamEvent::parse(result.as_deref().map_or("null", RawValue::get))
-                .map(Ok)
-                .map_err(|error| http::garbled(error, &String::from_utf8_lossy(response.as_ref())))
+        Response { result: Some(result), .. } => {
+            StreamEvent::parse(result.get()).map(Ok).map_err(|it| garbled(&it))
         }
+        Response { .. } => Err(garbled(&"neither a result nor an error")),
     }
 }
 
@@ -174,9 +187,9 @@ impl Client {
         method: Method,
         dialect: Dialect,
         params: &Json,
-    ) -> Result<Result<Reply, Refusal>, Event> {
+    ) -> Result<Result<Reply, RpcRefusal>, Event> {
         let reply = match http::send_once(self.request(method, dialect, params)).await? {
-            Err(refusal) => Err(Refusal::of_status(refusal)?),
+            Err(refusal) => Err(RpcRefusal::of_status(refusal)?),
             Ok(response) => {
                 // Until the first event there is no task to ask about, so silence ends nothing.
                 let mut frames = Frames::of(response);
@@ -194,21 +207,21 @@ impl Client {
         method: Method,
         dialect: Dialect,
         params: &Json,
-    ) -> Result<Result<StreamEvent, Refusal>, Event> {
+    ) -> Result<Result<StreamEvent, RpcRefusal>, Event> {
         let mut wait = LIMITED_WAIT;
         loop {
             let answer = match http::insist(|| self.request(method, dialect, params)).await? {
                 Ok(body) => Some(read(body)?),
                 Err(http::Refusal { status: 429, .. }) => None,
                 Err(refusal) => {
-                    Some(Err(Refusal::of_status(refusal).map_err(Event::with_run_alive)?))
+                    Some(Err(RpcRefusal::of_status(refusal).map_err(Event::with_run_alive)?))
                 }
             };
             match answer {
-                Some(Err(Refusal { code: None, cause })) if cause.status == Some(404) => {
+                Some(Err(RpcRefusal { code: None, cause })) if cause.status == Some(404) => {
                     return Err(Event::lost(reason::FORGOTTEN).because(cause));
                 }
-                Some(answer) if !answer.as_ref().is_err_and(Refusal::is_rate_limit) => {
+                Some(answer) if !answer.as_ref().is_err_and(RpcRefusal::is_rate_limit) => {
                     return Ok(answer);
                 }
                 _ => self.is_limited.store(true, Relaxed),

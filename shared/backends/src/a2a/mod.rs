@@ -2,16 +2,16 @@
 
 mod adk;
 mod client;
-mod pace;
+mod follow;
 mod pause;
 mod relay;
+mod remarks;
+mod schedule;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use async_stream::try_stream;
 use domain::config::Forward;
-use domain::output::Chunk;
 use domain::{Cause, Failure};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
@@ -20,14 +20,11 @@ use protocol::{Dialect, ErrorKind, Json, Message, Metadata, Method, Part, Role, 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use self::client::{Client, Refusal, Reply};
-use self::pace::Pace;
+use self::client::{Client, Reply, RpcRefusal};
 use self::pause::{Waiting, without_authority};
 use self::relay::Relay;
-use crate::http::{self, Frames, Http};
-use crate::{
-    Backend, CALLER_KEY, Caller, Event, Events, Resumption, Turn, events, just, reason, then,
-};
+use crate::http::{self, Http};
+use crate::{Backend, CALLER_KEY, Caller, Event, Events, Resumption, Turn, just, reason, then};
 
 /// How an agent takes calls.
 #[derive(Clone, Copy)]
@@ -84,16 +81,6 @@ struct SendParams {
     metadata: Metadata,
 }
 
-/// The task and the context that an event is about.
-fn ids(event: &StreamEvent) -> (&str, &str) {
-    match event {
-        StreamEvent::Task(task) => (&task.id, &task.context_id),
-        StreamEvent::StatusUpdate(update) => (&update.task_id, &update.context_id),
-        StreamEvent::ArtifactUpdate(update) => (&update.task_id, &update.context_id),
-        StreamEvent::Message(message) => ("", message.context_id.as_deref().unwrap_or_default()),
-    }
-}
-
 impl Downstream {
     pub(crate) fn new(
         http: Http,
@@ -131,7 +118,7 @@ impl Downstream {
         message: &Message,
         turn: &Turn,
         way: Way,
-    ) -> Result<Result<Reply, Refusal>, Event> {
+    ) -> Result<Result<Reply, RpcRefusal>, Event> {
         let (message, configuration) = match way.dialect {
             Dialect::V1 => (Json::of(message), json!({ "returnImmediately": !way.streams })),
             // The earliest servers require the list, and take an empty one as any mode.
@@ -154,7 +141,7 @@ impl Downstream {
         for way in WAYS {
             let mut outcome = self.send(&message, turn, way).await?;
             // Some agents take only context ids of their own, and forget those when they restart.
-            if outcome.as_ref().is_err_and(Refusal::may_blame_context)
+            if outcome.as_ref().is_err_and(RpcRefusal::may_blame_context)
                 && message.context_id.is_some()
             {
                 let without = Message { context_id: None, ..message.clone() };
@@ -173,141 +160,6 @@ impl Downstream {
         Err(telling.map_or(Event::failed(reason::ERROR), Event::from))
     }
 
-    /// Reads a reply to its end. Until the agent names a task, its messages are the answer.
-    /// `context` is the id that the session's next task would be sent with.
-    fn take_reply(
-        self: Arc<Self>,
-        reply: Reply,
-        way: Way,
-        mut context: String,
-        mut relay: Relay,
-    ) -> Events {
-        events(try_stream! {
-            let Reply { mut first, mut rest } = reply;
-            let mut said: Option<Chunk> = None;
-            loop {
-                let theirs = ids(&first).1;
-                if !theirs.is_empty() && theirs != context {
-                    theirs.clone_into(&mut context);
-                    yield Event::Context(context.clone());
-                }
-                let StreamEvent::Message(message) = &first else { break };
-                let parts = message.parts.iter().filter(|part| !adk::is_private(part)).cloned().collect();
-                let piece = Chunk { append: true, ..Chunk::answer(parts) };
-                let answer = said.get_or_insert(Chunk::answer(Vec::new()));
-                answer.absorb(&piece);
-                // If a task follows after all, this was only a note.
-                yield Event::Output(Chunk { last: false, inner: true, ..piece });
-                let frame = match &mut rest {
-                    Some(frames) => frames.next().await?.filter(|frame| frame.data != "[DONE]"),
-                    None => None,
-                };
-                let next = frame.map(|frame| client::read(frame.data).and_then(|it| Ok(it?)));
-                let ending = match next {
-                    Some(Ok(next)) => {
-                        first = next;
-                        continue;
-                    }
-                    None if rest.is_some_and(|frames| frames.was_cut()) => Event::lost(reason::CUT),
-                    None => Event::Done,
-                    Some(Err(Event::Busy(_, cause))) => Event::failed(reason::ERROR).because(cause),
-                    Some(Err(failure)) => failure,
-                };
-                yield Event::Output(Chunk { last: ending == Event::Done, ..answer.clone() });
-                yield ending;
-                return;
-            }
-            let (id, theirs) = ids(&first);
-            let is_limited = self.client.is_limited.load(Relaxed);
-            let run = Run { id: id.to_owned(), context: theirs.to_owned(), dialect: way.dialect, streams: way.streams, is_limited };
-            yield Event::Started(Json::of(&run).as_str().to_owned());
-            if let Some(said) = said {
-                relay.translate(StreamEvent::Message(Message::new(Role::Agent, String::new(), said.artifact.parts)));
-            }
-            for await event in self.follow(run, relay, Some(Reply { first, rest })) {
-                yield event;
-            }
-        })
-    }
-
-    /// `None` if the agent will not say just now.
-    async fn get(&self, run: &Run) -> Result<Option<StreamEvent>, Event> {
-        match self.client.ask(Method::Get, run.dialect, &run.with_history(0)).await? {
-            Err(refusal) if refusal.is(&[ErrorKind::TaskNotFound]) => {
-                Err(Event::failed(reason::FORGOTTEN).because(refusal.cause))
-            }
-            Err(refusal) if refusal.wants_another_way() => {
-                Err(Event::from(refusal).with_run_alive())
-            }
-            task => Ok(task.ok()),
-        }
-    }
-
-    /// A completed task with its history, if the agent keeps one.
-    async fn record(&self, run: &Run) -> Result<Option<StreamEvent>, Event> {
-        let record =
-            match self.client.ask(Method::Get, run.dialect, &run.with_history(100_000)).await {
-                Err(Event::Lost(failure)) if failure.reason == reason::FORGOTTEN => None,
-                record => record?.ok(),
-            };
-        Ok(record
-            .filter(|it| matches!(it, StreamEvent::Task(task) if task.status.state.is_terminal())))
-    }
-
-    /// A stream that does not open with the task, as none does in 0.3, would hide what was missed.
-    async fn subscribe(&self, run: &Run) -> Option<Reply> {
-        if !run.streams || run.dialect == Dialect::V03 {
-            return None;
-        }
-        let params = run.id_only();
-        let call = self.client.call(Method::Subscribe, run.dialect, &params);
-        let reply = tokio::time::timeout(std::time::Duration::from_secs(15), call).await.ok()?;
-        reply.ok()?.ok().filter(|reply| matches!(reply.first, StreamEvent::Task(_)))
-    }
-
-    /// Streams while it can, and polls whenever a stream has ended or is refused.
-    fn follow(self: Arc<Self>, run: Run, mut relay: Relay, mut reply: Option<Reply>) -> Events {
-        events(try_stream! {
-            let (mut pace, mut may_subscribe) = (Pace::default(), true);
-            let mut must_wait = reply.is_some();
-            loop {
-                let (mut next, mut rest) = reply.take().map(|it| (it.first, it.rest)).unzip();
-                let mut rest = rest.take().flatten();
-                while let Some(mut update) = next.take() {
-                    if relay.needs_record(&update) {
-                        update = self.record(&run).await?.unwrap_or(update);
-                    }
-                    for event in relay.translate(update) {
-                        // Strands refuses every later message of a context whose interrupt is left
-                        // unanswered. An answer brings the context back.
-                        if matches!(event, Event::Paused(_)) && relay.open.as_ref().is_some_and(|it| !it.interrupts.is_empty()) {
-                            yield Event::Context(self.caller.task.to_string());
-                        }
-                        yield event;
-                    }
-                    next = match Frames::next_of(&mut rest).await?.map(|frame| client::read(frame.data)) {
-                        Some(Ok(Ok(update))) => Some(update),
-                        // The server made a task and then turned the message down.
-                        Some(Ok(Err(refusal))) if refusal.is(&[ErrorKind::InvalidParams]) => {
-                            Err(Event::from(refusal).with_run_alive())?
-                        }
-                        _ => None,
-                    };
-                }
-                relay.has_gap = true;
-                if std::mem::replace(&mut must_wait, true) {
-                    tokio::time::sleep(pace.next(self.client.is_limited.load(Relaxed))).await;
-                }
-                // One refusal may be chance, but each try counts against the agent's rate limit.
-                reply = if may_subscribe { self.subscribe(&run).await } else { None };
-                may_subscribe = reply.is_some();
-                if reply.is_none() {
-                    reply = self.get(&run).await?.map(|first| Reply { first, rest: None });
-                }
-            }
-        })
-    }
-
     /// The reply to the answer, or `None` if the agent no longer waits for it.
     async fn answer(
         &self,
@@ -320,7 +172,7 @@ impl Downstream {
             let Some(StreamEvent::Task(task)) = self.get(run).await? else {
                 return Err(Event::Busy(None, Cause::saying("it does not report on the task")));
             };
-            if Waiting::of(&task.status).is_none_or(|now| now.digest != waiting.digest) {
+            if !waiting.is_shown_by(&task.status) {
                 return Ok(None);
             }
         }

@@ -14,7 +14,7 @@ use crate::{Pause, PauseKind, Turn};
 pub(super) struct Waiting {
     /// Set when the agent names its request, as another gateway does.
     pub(super) approval: Option<String>,
-    pub(super) digest: String,
+    digest: String,
     pub(super) since: Option<Time>,
     /// ADK's calls that wait for a response.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -28,15 +28,34 @@ fn data_of(part: &Part) -> Option<Value> {
     part.as_data()?.parse()
 }
 
+/// Servers on protobuf write a data part's keys in any order, and `Value` sorts them.
+fn with_sorted_keys(part: &Part) -> Part {
+    data_of(part).map_or(part.clone(), |data| Part::data(&data))
+}
+
+fn digest(status: &Status, spell: fn(&Part) -> Part) -> String {
+    let message = status.message.as_ref();
+    let message =
+        message.map(|it| (&it.message_id, it.parts.iter().map(spell).collect::<Vec<_>>()));
+    domain::digest(Json::of(&(message, status.timestamp)).as_str())[..16].to_owned()
+}
+
+fn waits(status: &Status) -> bool {
+    matches!(status.state, State::InputRequired | State::AuthRequired)
+}
+
 impl Waiting {
+    /// Whether the task still waits for this. A token that 0.1.0 stored has the parts as they came.
+    pub(super) fn is_shown_by(&self, status: &Status) -> bool {
+        waits(status)
+            && [with_sorted_keys, Part::clone]
+                .into_iter()
+                .any(|spell| digest(status, spell) == self.digest)
+    }
+
     pub(super) fn of(status: &Status) -> Option<Self> {
-        matches!(status.state, State::InputRequired | State::AuthRequired).then(|| {
+        waits(status).then(|| {
             let parts = || status.message.iter().flat_map(|it| &it.parts);
-            // Servers on protobuf write a data part's keys in any order, and `Value` sorts them.
-            let sorted = |part: &Part| data_of(part).map_or(part.clone(), |data| Part::data(&data));
-            let message = status.message.as_ref();
-            let message =
-                message.map(|it| (&it.message_id, parts().map(sorted).collect::<Vec<_>>()));
             let interrupts = parts().filter_map(data_of).flat_map(|mut data| {
                 let listed = data.get_mut("interrupts").and_then(Value::as_array_mut);
                 listed.map(std::mem::take).unwrap_or_default()
@@ -44,8 +63,7 @@ impl Waiting {
             Self {
                 since: status.timestamp,
                 approval: parts().find_map(requested_id),
-                digest: domain::digest(Json::of(&(message, status.timestamp)).as_str())[..16]
-                    .to_owned(),
+                digest: digest(status, with_sorted_keys),
                 calls: parts().filter_map(Call::of).collect(),
                 interrupts: interrupts
                     .filter_map(|it| Some(it["interruptId"].as_str()?.to_owned()))

@@ -9,6 +9,7 @@ use protocol::{Artifact, Json, Message, Part, Role, State, Status, StreamEvent, 
 
 use super::adk::{self, Call};
 use super::pause::Waiting;
+use super::remarks::{Remarks, public};
 use crate::{Event, reason};
 
 #[derive(Default)]
@@ -26,45 +27,11 @@ pub(super) struct Relay {
     unfinished: BTreeSet<String>,
     /// If it came whole. LangGraph's own A2A server sends what it asks in this way.
     newest_artifact: Vec<Part>,
-    progress: Vec<Part>,
-    /// What the agent said last, in case it has no other answer.
-    last_words: Words,
-    /// Those came in a message of their own, and not as progress.
-    spoke_aside: bool,
+    /// The message of the last status, which a snapshot shows again.
+    noted: Option<Message>,
+    pub(super) remarks: Remarks,
+    /// An error that ADK reported as progress.
     error: Option<Cause>,
-}
-
-/// The parts of a message, which may come in pieces under one id.
-#[derive(Default)]
-struct Words {
-    id: String,
-    chunk: Option<Chunk>,
-}
-
-impl Words {
-    fn hear(&mut self, message: &Message) {
-        let results = message.parts.iter().filter_map(adk::tool_result);
-        let parts =
-            Some(public(message)).filter(|it| !it.is_empty()).unwrap_or_else(|| results.collect());
-        let piece = Chunk { append: true, ..Chunk::answer(parts) };
-        match &mut self.chunk {
-            Some(chunk) if self.id == message.message_id && !self.id.is_empty() => {
-                _ = chunk.absorb(&piece)
-            }
-            chunk => (*chunk, self.id) = (Some(piece), message.message_id.clone()),
-        }
-    }
-
-    fn take(&mut self) -> Vec<Part> {
-        self.chunk.take().map(|chunk| chunk.artifact.parts).unwrap_or_default()
-    }
-}
-
-/// What a message has for the caller. Some servers echo the caller's own as a status.
-pub(super) fn public(message: &Message) -> Vec<Part> {
-    let parts =
-        message.parts.iter().filter(|it| !adk::is_private(it) && message.role == Role::Agent);
-    parts.cloned().collect()
 }
 
 fn has_content(parts: &[Part]) -> bool {
@@ -72,7 +39,8 @@ fn has_content(parts: &[Part]) -> bool {
 }
 
 impl Relay {
-    /// Whether `event` completes the task with no sure answer, so that its record must be read.
+    /// Whether `event` completes the task before any artifact has come, so that the agent's record
+    /// of the task must be read.
     pub(super) fn needs_record(&self, event: &StreamEvent) -> bool {
         let (status, artifacts) = match event {
             StreamEvent::StatusUpdate(update) => (&update.status, &[][..]),
@@ -83,19 +51,22 @@ impl Relay {
         };
         status.state == State::Completed
             && self.with_output.is_empty()
-            && !self.spoke_aside
-            && !status.message.iter().any(|message| has_content(&public(message)))
             && !artifacts.iter().any(|artifact| has_content(&artifact.parts))
     }
 
     pub(super) fn translate(&mut self, event: StreamEvent) -> Vec<Event> {
         match event {
             // Only its status ends a task.
-            StreamEvent::Message(message) => {
-                self.spoke_aside |= message.role == Role::Agent;
-                self.note(&message).into_iter().collect()
+            StreamEvent::Message(message) => self.note(&message).into_iter().collect(),
+            StreamEvent::StatusUpdate(update) => {
+                // A note that is withdrawn was no answer.
+                let is_bare =
+                    update.status.state == State::Working && update.status.message.is_none();
+                if self.noted.take().is_some() && is_bare {
+                    self.remarks = Remarks::default();
+                }
+                self.status(update.status)
             }
-            StreamEvent::StatusUpdate(update) => self.status(update.status),
             StreamEvent::ArtifactUpdate(update) => {
                 self.snapshots.remove(&update.artifact.artifact_id);
                 self.output(update.artifact, update.append, update.last_chunk)
@@ -127,9 +98,9 @@ impl Relay {
             }
         }
         let reply = history.rsplit(|message| message.role == Role::User).next().unwrap_or_default();
-        if last && !reply.is_empty() && !self.spoke_aside {
-            self.last_words = Words::default();
-            reply.iter().for_each(|message| self.last_words.hear(message));
+        if last && !reply.is_empty() {
+            self.remarks = Remarks::default();
+            reply.iter().for_each(|message| self.remarks.hear(message));
         }
         events.extend(self.status(status));
         events
@@ -139,7 +110,7 @@ impl Relay {
         let id = artifact.artifact_id.clone();
         let call = artifact.parts.iter().find_map(Call::of);
         if artifact.parts.iter().any(|part| adk::tool_result(part).is_some()) {
-            self.last_words.hear(&Message::new(Role::Agent, String::new(), artifact.parts.clone()));
+            self.remarks.hear(&Message::new(Role::Agent, String::new(), artifact.parts.clone()));
         }
         let had_parts = !artifact.parts.is_empty();
         artifact.parts.retain(|part| !adk::is_private(part));
@@ -166,22 +137,14 @@ impl Relay {
             self.error = Some(Cause { code: Some(code), ..Cause::saying(message.text()) });
             return None;
         }
-        if message.role == Role::Agent && message.parts != self.progress {
-            self.progress.clone_from(&message.parts);
-            self.last_words.hear(message);
-            let using =
-                message.parts.iter().find_map(Call::of).map(|call| Event::using(&call.name));
-            return using
-                .or(Some(public(message)).filter(|it| !it.is_empty()).map(Event::Progress));
-        }
-        None
+        self.remarks.hear(message);
+        let using = message.parts.iter().find_map(Call::of).map(|call| Event::using(&call.name));
+        using.or(Some(public(message)).filter(|it| !it.is_empty()).map(Event::Progress))
     }
 
     fn status(&mut self, status: Status) -> Vec<Event> {
         let waiting = Waiting::of(&status);
-        let is = |known: &Option<Waiting>| {
-            known.as_ref().zip(waiting.as_ref()).is_some_and(|(a, b)| a.digest == b.digest)
-        };
+        let is = |known: &Option<Waiting>| known.as_ref().is_some_and(|it| it.is_shown_by(&status));
         // On an answer, the Python server takes the question off the status and leaves the rest.
         let is_leftover = status.message.is_none()
             && self.answered.as_ref().is_some_and(|it| it.since == status.timestamp);
@@ -208,14 +171,11 @@ impl Relay {
                 vec![Event::failed("The agent rejected the task.").because(cause())]
             }
             (State::Canceled, _) => vec![Event::Stopped],
-            _ => match message {
-                Some(message) => self.note(&message).into_iter().collect(),
-                // The note has been withdrawn, so it was no answer.
-                None => {
-                    self.last_words.chunk.take_if(|_| !self.spoke_aside);
-                    Vec::new()
-                }
-            },
+            _ if message == self.noted => Vec::new(),
+            _ => {
+                self.noted.clone_from(&message);
+                message.and_then(|message| self.note(&message)).into_iter().collect()
+            }
         };
         lapsed.into_iter().chain(events).collect()
     }
@@ -223,8 +183,11 @@ impl Relay {
     fn completion(&mut self, closing: Vec<Part>) -> Vec<Event> {
         let closing = Some(closing).filter(|parts| has_content(parts));
         if self.with_output.is_empty() {
+            if closing.is_none() && self.remarks.is_too_large() {
+                return vec![Event::failed(reason::TOO_LARGE)];
+            }
             // Some agents put their whole answer in their last words.
-            let answer = closing.unwrap_or_else(|| self.last_words.take());
+            let answer = closing.unwrap_or_else(|| self.remarks.answer());
             return match self.error.take().filter(|_| !has_content(&answer)) {
                 Some(cause) => vec![Event::failed(reason::ERROR).because(cause)],
                 None => vec![Event::Output(Chunk::answer(answer)), Event::Done],

@@ -36,12 +36,12 @@ pub(crate) struct Hermes {
     model: Option<String>,
     instructions: Option<String>,
     caller: Caller,
-    stream: Mutex<Stream>,
+    stream: Mutex<Listener>,
 }
 
 /// The run's events, and what they have said that its status may not.
 #[derive(Default)]
-struct Stream {
+struct Listener {
     frames: Option<Frames>,
     /// The id of the newest event, until the stream has been opened again from there.
     resumes_at: Option<Arc<str>>,
@@ -50,7 +50,7 @@ struct Stream {
     queued: VecDeque<Asking>,
 }
 
-impl Stream {
+impl Listener {
     /// What an event means, given the request that the worker knows of.
     fn translate(
         &mut self,
@@ -85,6 +85,10 @@ impl Stream {
             }
             // Events are missing, so only the status can be trusted.
             "replay.truncated" => (self.frames, self.resumes_at) = (None, None),
+            // The status may have what this event lacks.
+            "run.completed" if report.output.is_none() => {
+                (self.frames, self.resumes_at) = (None, None)
+            }
             name => events = report.ending(name.strip_prefix("run.")),
         }
         Ok(events)
@@ -334,13 +338,12 @@ impl Backend for Hermes {
 
     fn stop(self: Arc<Self>, run: String) -> Events {
         then(async move {
-            // A refusal means that the run is over or was cut off, and following it tells which.
-            match http::insist(|| self.http.post(&["runs", &run, "stop"], &json!({}))).await? {
-                Ok(_) | Err(Refusal { status: 404 | 409, .. }) => Ok(self.follow(run, None)),
-                Err(Refusal { cause, .. }) => {
-                    Err(Event::lost("The agent did not take the stop.").because(cause))
-                }
+            match http::fetch(|| self.http.post(&["runs", &run, "stop"], &json!({}))).await {
+                // A 404 or a 409 means that the run is over or was cut off. Following it tells which.
+                Err(Event::Lost(failure)) if failure.status() == Some(409) => {}
+                outcome => _ = outcome?,
             }
+            Ok(self.follow(run, None))
         })
     }
 

@@ -41,7 +41,7 @@ pub(super) struct Report {
     pub(super) tool: Option<String>,
     pub(super) admission_id: Value,
     pub(super) execution_generation: Option<Value>,
-    output: Option<String>,
+    pub(super) output: Option<String>,
     error: Value,
     partial: Option<bool>,
     turn_exit_reason: Option<String>,

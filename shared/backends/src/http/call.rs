@@ -12,6 +12,7 @@ use crate::{Event, cause, reason};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(15);
 const ERROR_BYTES: usize = 64 * 1024;
+const NO_CREDIT: &str = "The agent's account has no credit or quota left.";
 
 /// The codes with which Hermes and OpenClaw turn a request away at the door. A 503 without one may
 /// be a proxy's, sent after it delivered the request.
@@ -53,7 +54,7 @@ impl Refusal {
     /// For a backend whose own signal says that it started nothing.
     pub(crate) fn into_busy(self) -> Event {
         if cause::is_out_of_credit(&self.cause) {
-            return self.into();
+            return Event::failed(NO_CREDIT).because(self.cause);
         }
         Event::Busy(self.retry_after, self.cause)
     }
@@ -62,9 +63,7 @@ impl Refusal {
 impl From<Refusal> for Event {
     fn from(refusal: Refusal) -> Self {
         let failure = match refusal.status {
-            _ if cause::is_out_of_credit(&refusal.cause) => {
-                Self::failed("The agent's account has no credit or quota left.")
-            }
+            ..500 if cause::is_out_of_credit(&refusal.cause) => Self::failed(NO_CREDIT),
             429 => return refusal.into_busy(),
             503 if refusal.has_code(&NOT_ADMITTED) => return refusal.into_busy(),
             code @ ..500 => Self::failed(&format!("The agent refused the request (HTTP {code}).")),
@@ -104,13 +103,14 @@ pub(crate) async fn call(request: RequestBuilder) -> Result<Response, Event> {
     Ok(send_once(request).await??)
 }
 
-/// A harmless request that prepares a call. Nothing has started, so trouble that may pass is left
-/// to the worker's retries. `None` is a server that does not offer it.
-pub(crate) async fn read_before_start(request: RequestBuilder) -> Result<Option<Response>, Event> {
+/// One try at a harmless request. Trouble that may pass is [`Event::Busy`], and `None` is a server
+/// that has no such thing.
+pub(crate) async fn try_read(request: RequestBuilder) -> Result<Option<Response>, Event> {
     match send_once(request).await {
         Ok(Ok(response)) => Ok(Some(response)),
-        Ok(Err(refusal @ Refusal { status: 408 | 429 | 502.., .. })) => Err(refusal.into_busy()),
-        Ok(Err(_)) => Ok(None),
+        Ok(Err(refusal @ Refusal { status: 408 | 429 | 500.., .. })) => Err(refusal.into_busy()),
+        Ok(Err(Refusal { status: 404 | 405, .. })) => Ok(None),
+        Ok(Err(refusal)) => Err(refusal.into()),
         Err(Event::Lost(failure)) => Err(Event::Busy(None, *failure.cause.unwrap_or_default())),
         Err(event) => Err(event),
     }

@@ -13,7 +13,7 @@ use serde::Serialize;
 use url::Url;
 
 pub(crate) use self::call::{
-    Pace, Refusal, call, fetch, insist, poll, probe, read_before_start, send_once, unanswered,
+    Pace, Refusal, call, fetch, insist, poll, probe, send_once, try_read, unanswered,
 };
 pub(crate) use self::frames::Frames;
 pub(crate) use self::reply::{REPLY_BYTES, body, garbled, parse};

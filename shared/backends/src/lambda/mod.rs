@@ -90,7 +90,7 @@ impl From<Decided> for Approval {
 
 impl Reply {
     fn events(self, raw: &[u8]) -> Vec<Event> {
-        let is_understood = self.text.is_some() || self.parts.is_some();
+        let has_output = self.text.is_some() || self.parts.is_some();
         let parts: Vec<_> =
             self.text.map(Part::text).into_iter().chain(self.parts.into_iter().flatten()).collect();
         let pause =
@@ -101,7 +101,7 @@ impl Reply {
             }
             (_, Some(request), _) => pause(PauseKind::Approval, Part::of_json(request)),
             (.., Some(question)) => pause(PauseKind::Question, Part::text(question)),
-            _ if is_understood => Event::Done,
+            _ if has_output => Event::Done,
             _ => {
                 let problem = "expected text, parts, question, approval or failure";
                 http::garbled(problem, &String::from_utf8_lossy(raw))
@@ -109,7 +109,8 @@ impl Reply {
         };
         // What comes with a request for approval is replaced when the function is called again.
         let last = !matches!(&ending, Event::Paused(pause) if pause.kind == PauseKind::Approval);
-        vec![Event::Output(Chunk { last, ..Chunk::answer(parts) }), ending]
+        let output = has_output.then(|| Event::Output(Chunk { last, ..Chunk::answer(parts) }));
+        output.into_iter().chain([ending]).collect()
     }
 }
 

@@ -12,8 +12,8 @@ use crate::{Event, reason};
 
 impl Snapshot {
     /// Parallel interrupts are put one at a time, so that an answer covers one request.
-    pub(super) fn ending(self, output_key: Option<&str>) -> Vec<Event> {
-        if let Some(interrupt) = self.interrupts.into_iter().next() {
+    pub(super) fn ending(mut self, output_key: Option<&str>) -> Vec<Event> {
+        if let Some(interrupt) = self.take_interrupts().into_iter().next() {
             return vec![interrupt.into_pause()];
         }
         // `interrupt_before` and `interrupt_after` stop a graph without saying what for.
@@ -24,7 +24,7 @@ impl Snapshot {
         }
         let output = self.output.filter(|output| output.as_str() != "null");
         let (parts, missing): (Vec<_>, _) = match output_key {
-            Some(key) => (output.map(Part::of_json).into_iter().collect(), format!("the graph's state has no `{key}`")),
+            Some(key) => (output.map(spoken).into_iter().collect(), format!("the graph's state has no `{key}`")),
             None => (
                 answer(&self.messages, output),
                 "the graph's last message is no answer; if that is elsewhere in its state, set outputKey".to_owned(),
@@ -46,16 +46,25 @@ impl Snapshot {
     }
 }
 
-/// The last message's text, and `structured_response` unless that is left from an earlier turn.
+fn spoken(value: Json) -> Part {
+    let part = Part::of_json(value);
+    part.as_text().map(without_reasoning).map(Part::text).unwrap_or(part)
+}
+
+/// The last message's text, and any `structured_response`.
 fn answer(messages: &Messages, structured: Option<Json>) -> Vec<Part> {
     let (text, structured) = match &messages.last {
-        Some(said) if said.is_agents() => (without_reasoning(&said.text()), structured),
+        // Beside a call that nothing answered, the text only announces what was to come.
+        Some(said) if said.is_agents() && said.calls().next().is_none() => {
+            (without_reasoning(&said.text()), structured)
+        }
         Some(said) if said.is_tools() => match structured.filter(|it| was_called_for(messages, it))
         {
             // The tool's message only says that the response was taken.
             Some(structured) => (String::new(), Some(structured)),
+            None if said.is_error() => (String::new(), None),
             // A tool with `return_direct`.
-            None => (if said.is_error() { String::new() } else { said.text() }, None),
+            None => (said.text(), None),
         },
         _ => (String::new(), structured),
     };

@@ -15,7 +15,7 @@ pub(super) struct Said {
     r#type: Value,
     role: Value,
     content: Value,
-    pub(super) tool_calls: Value,
+    tool_calls: Value,
     invalid_tool_calls: Value,
     tool_call_id: Value,
     status: Value,
@@ -71,10 +71,27 @@ pub(super) struct Messages {
     answered: Vec<Value>,
     /// Replacements for earlier messages whose calls got no result.
     rewrites: Vec<Value>,
+    turns: Vec<TurnSize>,
+}
+
+/// A user's message and what followed it.
+#[derive(Default)]
+struct TurnSize {
+    ids: Vec<String>,
+    bytes: usize,
 }
 
 impl Messages {
-    pub(super) fn push(&mut self, said: Said) {
+    pub(super) fn push(&mut self, said: Said, bytes: usize) {
+        if said.is(&["human", "user"]) {
+            self.turns.push(TurnSize::default());
+        }
+        if let (Some(turn), Some(id)) = (self.turns.last_mut(), said.id.as_str())
+            && !said.is(&["system"])
+        {
+            turn.ids.push(id.to_owned());
+            turn.bytes += bytes;
+        }
         if said.is_tools() {
             self.answered.push(said.tool_call_id.clone());
         } else {
@@ -97,6 +114,21 @@ impl Messages {
     fn unanswered(&self) -> impl Iterator<Item = &Value> {
         let calls = self.calling.iter().flat_map(Said::calls);
         calls.filter(|call| call["id"].is_string() && !self.answered.contains(&call["id"]))
+    }
+
+    /// Messages that take the last turn, which failed, out of a thread that has outgrown its model,
+    /// and then the oldest until half of the text is left.
+    pub(super) fn removals(&self) -> Vec<Value> {
+        let Some((failed, earlier)) = self.turns.split_last() else { return Vec::new() };
+        let mut left: usize = earlier.iter().map(|turn| turn.bytes).sum();
+        let half = (left + failed.bytes) / 2;
+        let oldest = earlier.iter().take_while(|turn| {
+            let is_too_much = left > half;
+            left -= turn.bytes;
+            is_too_much
+        });
+        let ids = oldest.chain([failed]).flat_map(|turn| &turn.ids);
+        ids.map(|id| json!({ "role": "remove", "id": id, "content": "" })).collect()
     }
 
     /// Messages that give every tool call a result. Without one, prebuilt agents and model

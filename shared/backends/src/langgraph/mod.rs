@@ -8,28 +8,25 @@ mod ending;
 mod interrupt;
 mod messages;
 mod snapshot;
+mod stream;
 
-use std::collections::{BTreeMap, HashSet};
-use std::hash::{BuildHasher, RandomState};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_stream::try_stream;
-use domain::output::Chunk;
 use domain::{Cause, Failure};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use protocol::Json;
 use reqwest::header::CONTENT_LOCATION;
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use self::interrupt::Waiting;
-use self::messages::Said;
 use self::snapshot::Snapshot;
+use self::stream::RunStream;
 use crate::http::{self, Frames, Http, Pace, Refusal};
-use crate::reasoning::Filter;
 use crate::{
     Backend, CALLER_KEY, Caller, Event, Events, METADATA_KEY, Resumption, Turn, cause, events,
     just, openai, reason, started, then,
@@ -55,25 +52,26 @@ struct Run {
     metadata: Value,
 }
 
-/// The text of a run's stream. Any node may have written it, so all of it is inner.
-#[derive(Default)]
-struct Tokens {
-    has_begun: bool,
-    message: Value,
-    filter: Filter,
+#[derive(Serialize)]
+struct NewRun<'a> {
+    assistant_id: &'a str,
+    if_not_exists: &'a str,
+    multitask_strategy: &'a str,
+    on_disconnect: &'a str,
+    stream_mode: &'a [&'a str],
+    stream_subgraphs: bool,
+    stream_resumable: bool,
+    metadata: Value,
+    config: BTreeMap<&'a str, BTreeMap<&'a str, Json>>,
+    #[serde(flatten)]
+    purpose: Purpose,
 }
 
-impl Tokens {
-    fn chunk(&mut self, said: &Said, text: &str) -> Option<Event> {
-        if self.message != said.id {
-            (self.message, self.filter) = (said.id.clone(), Filter::default());
-        }
-        let visible = self.filter.push(text);
-        let append = self.has_begun && !visible.replaces;
-        let has_news = !visible.text.is_empty() || visible.replaces;
-        self.has_begun |= has_news;
-        has_news.then(|| Event::Output(Chunk { append, inner: true, ..Chunk::text(visible.text) }))
-    }
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Purpose {
+    Input { messages: Vec<Value> },
+    Command { resume: BTreeMap<String, Json> },
 }
 
 impl LangGraph {
@@ -87,58 +85,56 @@ impl LangGraph {
         Self { http, assistant, output_key, thread, caller }
     }
 
+    fn output_key(&self) -> &str {
+        self.output_key.as_deref().unwrap_or("structured_response")
+    }
+
     /// One try at `state` or `history`. `None` if the server has no such thread.
     async fn snapshot(&self, of: &str) -> Result<Option<Snapshot>, Event> {
         let request = self.http.get_with(&["threads", &self.thread, of], &[("limit", "1")]);
-        let Some(response) = http::read_before_start(request.timeout(STATE_TIMEOUT)).await? else {
+        let Some(response) = http::try_read(request.timeout(STATE_TIMEOUT)).await? else {
             return Ok(None);
         };
-        let snapshot =
-            snapshot::read(response, self.output_key.as_deref().unwrap_or("structured_response"))
-                .await?;
+        let snapshot = snapshot::read(response, self.output_key()).await?;
         snapshot.map(Some).ok_or(Event::Busy(None, Cause::saying("the thread's state was cut off")))
     }
 
-    async fn ending(&self) -> Result<Vec<Event>, Event> {
+    async fn ending(&self, stream: &RunStream) -> Result<Vec<Event>, Event> {
         let mut pace = Pace::default();
-        loop {
+        let mut state = loop {
             match self.snapshot("state").await {
                 Err(Event::Busy(..)) => pace.wait().await,
-                state => {
-                    let unread =
-                        Event::failed("The graph's state could not be read after its run.");
-                    return Ok(state
-                        .map_err(Event::with_run_over)?
-                        .ok_or(unread)?
-                        .ending(self.output_key.as_deref()));
-                }
+                state => break state?.ok_or(Event::failed(reason::FORGOTTEN))?,
             }
-        }
+        };
+        state.output.take_if(|_| stream.has_left_over());
+        Ok(state.ending(self.output_key.as_deref()))
     }
 
     async fn run(
         self: Arc<Self>,
         turn: &Turn,
-        field: &str,
-        value: impl Serialize,
+        purpose: Purpose,
+        stream: RunStream,
     ) -> Result<Events, Event> {
-        let settings = json!({
-            "assistant_id": self.assistant, "if_not_exists": "create", "multitask_strategy": "reject",
-            "stream_mode": ["messages-tuple"], "stream_subgraphs": true, "stream_resumable": true,
-            "on_disconnect": "continue", "metadata": { TASK_KEY: self.caller.task },
-        });
-        let mut body: BTreeMap<&str, Json> = BTreeMap::new();
-        body.extend(
-            settings
-                .as_object()
-                .into_iter()
-                .flatten()
-                .map(|(key, it)| (key.as_str(), Json::of(it))),
-        );
-        let configurable =
-            BTreeMap::from([(CALLER_KEY, self.caller.identity()), (METADATA_KEY, turn.metadata())]);
-        body.insert("config", Json::of(&BTreeMap::from([("configurable", configurable)])));
-        body.insert(field, Json::of(&value));
+        let configurable = [(CALLER_KEY, self.caller.identity()), (METADATA_KEY, turn.metadata())];
+        let body = NewRun {
+            assistant_id: &self.assistant,
+            if_not_exists: "create",
+            multitask_strategy: "reject",
+            on_disconnect: "continue",
+            // Updates can be as large as the state, so they are asked for only when they tell something.
+            stream_mode: if stream.has_left_over() {
+                &["messages-tuple", "updates"]
+            } else {
+                &["messages-tuple"]
+            },
+            stream_subgraphs: true,
+            stream_resumable: true,
+            metadata: json!({ TASK_KEY: self.caller.task }),
+            config: [("configurable", configurable.into())].into(),
+            purpose,
+        };
         let response = match http::send_once(
             self.http.post(&["threads", &self.thread, "runs", "stream"], &body),
         )
@@ -162,41 +158,34 @@ impl LangGraph {
         if run.is_empty() {
             return Err(http::garbled("no run id", "the first event"));
         }
-        Ok(started(&run.clone(), self.follow(run, Some(frames))))
+        Ok(started(&run.clone(), self.follow(run, Some(frames), stream)))
     }
 
     /// Without `frames`, the stream is replayed from its start and replaces the text so far.
-    fn follow(self: Arc<Self>, run: String, mut frames: Option<Frames>) -> Events {
+    fn follow(
+        self: Arc<Self>,
+        run: String,
+        mut frames: Option<Frames>,
+        mut stream: RunStream,
+    ) -> Events {
         events(try_stream! {
-            let path = ["threads", &self.thread, "runs", &run];
-            let (mut is_replay, mut replayed, hasher) = (false, HashSet::new(), RandomState::new());
-            let (mut last_id, mut tokens, mut error, mut pace) = ("-1".into(), Tokens::default(), None, Pace::default());
+            let (path, mut pace) = (["threads", &self.thread, "runs", &run], Pace::default());
             loop {
-                loop {
+                let mut is_whole = false;
+                if let Some(mut frames) = frames.take() {
                     // A frame that is too large is no reason to give up on the run.
-                    let Some(frame) = Frames::next_of(&mut frames).await.unwrap_or_default() else { break };
-                    last_id = frame.last_event_id.unwrap_or(last_id);
-                    if frame.event == "error" {
-                        error = Some(cause::in_body(frame.data.as_bytes()));
+                    while let Ok(frame) = frames.next().await {
+                        let Some(frame) = frame else {
+                            is_whole = !frames.was_cut();
+                            break;
+                        };
+                        for event in stream.read(frame) {
+                            yield event;
+                        }
                     }
-                    let said = serde_json::from_str::<(Said, IgnoredAny)>(&frame.data).unwrap_or_default().0;
-                    // A subgraph's events have its namespace after a bar.
-                    if frame.event.split('|').next() != Some("messages") || !said.is_agents() {
-                        continue;
-                    }
-                    let calls = said.tool_calls.as_array().into_iter().flatten();
-                    for tool in calls.filter_map(|call| call["name"].as_str()).filter(|it| !it.is_empty()) {
-                        yield Event::using(tool);
-                    }
-                    let text = said.text();
-                    // The server subscribes and then replays, so what came in between comes twice.
-                    // Its ids are only milliseconds, and do not tell on their own.
-                    if is_replay && !replayed.insert(hasher.hash_one((&last_id, &text))) {
-                        continue;
-                    }
-                    if let Some(chunk) = tokens.chunk(&said, &text) {
-                        yield chunk;
-                    }
+                }
+                if !is_whole {
+                    stream.broke();
                 }
                 let status: Option<Run> = http::poll(|| self.http.get(&path)).await?;
                 match status.ok_or(Event::failed(reason::FORGOTTEN))?.status.as_str() {
@@ -204,19 +193,21 @@ impl LangGraph {
                     "success" => break,
                     "interrupted" => Err(Event::Stopped)?,
                     status @ ("error" | "timeout") => {
-                        let cause = match error.take() {
-                            Some(cause) => cause,
-                            None => self.error_of(&run).await.unwrap_or(Cause::saying(format!("the run's status is {status}"))),
+                        let cause = match stream.error.take() {
+                            None => self.error_of(&run).await,
+                            known => known,
                         };
-                        Err(Event::failed(reason::ERROR).because(cause))?
+                        let bare = Cause::saying(format!("the run's status is {status}"));
+                        Err(Event::failed(reason::ERROR).because(cause.unwrap_or(bare)))?
                     }
                     _ => pace.wait().await,
                 }
-                let rejoin = self.http.get(&[&path[..], &["stream"]].concat()).header("last-event-id", &*last_id);
+                stream.broke();
+                let rejoin = self.http.get(&[&path[..], &["stream"]].concat());
+                let rejoin = rejoin.header("last-event-id", stream.last_id.as_deref().unwrap_or("-1"));
                 frames = http::call(rejoin).await.ok().map(|response| Frames::of(response).with_keep_alives());
-                is_replay = true;
             }
-            for event in self.ending().await? {
+            for event in self.ending(&stream).await.map_err(Event::with_run_over)? {
                 yield event;
             }
         })
@@ -224,13 +215,10 @@ impl LangGraph {
 
     /// The exception of a run whose stream was lost.
     async fn error_of(&self, run: &str) -> Option<Cause> {
-        let reply = http::probe(self.http.get(&["threads", &self.thread, "runs", run, "join"]))
-            .await
-            .ok()?;
-        http::parse::<Value>(reply)
-            .ok()
-            .filter(|it| it["__error__"].is_object())
-            .map(|it| cause::in_json(&it))
+        let request = self.http.get(&["threads", &self.thread, "runs", run, "join"]);
+        let reply = http::try_read(request.timeout(Duration::from_secs(5))).await.ok()??;
+        let reply: Value = http::parse(http::body(reply).await.ok()?).ok()?;
+        reply["__error__"].is_object().then(|| cause::in_json(&reply))
     }
 
     /// The gateway's runs on the thread that have not ended. One task has the thread at a time.
@@ -266,33 +254,43 @@ impl Backend for LangGraph {
             let before = match turn.opens_context {
                 true => None,
                 false => match self.snapshot("history").await {
-                    Err(busy @ Event::Busy(..)) => return Err(busy),
+                    // A server that cannot show its history may still run the graph.
+                    Err(Event::Busy(delay, cause)) if cause.status != Some(500) => {
+                        return Err(Event::Busy(delay, cause));
+                    }
                     before => before.unwrap_or_default(),
                 },
             };
-            let mut messages = before.map(|before| before.messages.repairs()).unwrap_or_default();
+            let before = before.unwrap_or_default();
+            let has_output = before.output.is_some_and(|output| output.as_str() != "null");
+            let stream = RunStream::watching(has_output.then(|| self.output_key()));
+            let mut messages = if before.has_overflowed {
+                before.messages.removals()
+            } else {
+                before.messages.repairs()
+            };
             messages.push(json!({ "role": "user", "content": openai::content(&turn.prompt) }));
-            self.run(&turn, "input", json!({ "messages": messages })).await
+            self.run(&turn, Purpose::Input { messages }, stream).await
         })
     }
 
     fn rejoin(self: Arc<Self>, run: String, _: Option<String>) -> Events {
-        self.follow(run, None)
+        self.follow(run, None, RunStream::default())
     }
 
     fn resume(self: Arc<Self>, resumption: Resumption) -> Events {
         then(async move {
             let waiting: Waiting = http::parse(&resumption.token)?;
-            let pending = self.snapshot("state").await?.unwrap_or_default().interrupts;
+            let pending = self.snapshot("state").await?.unwrap_or_default().take_interrupts();
             // A resume with nothing pending would do nothing and report success.
             let Some(interrupt) = pending.iter().find(|interrupt| interrupt.id == waiting.id)
             else {
                 let gone = Event::failed("The agent no longer waits for this answer.");
                 return Ok(just(Event::Lapsed).chain(just(gone)).boxed());
             };
-            let answers =
-                BTreeMap::from([(&waiting.id, interrupt.resume_value(&waiting, &resumption))]);
-            self.run(&resumption.turn, "command", BTreeMap::from([("resume", answers)])).await
+            let resume =
+                [(waiting.id.clone(), interrupt.resume_value(&waiting, &resumption))].into();
+            self.run(&resumption.turn, Purpose::Command { resume }, RunStream::default()).await
         })
     }
 
@@ -312,7 +310,7 @@ impl Backend for LangGraph {
             let is_news = |event: &Event| {
                 std::future::ready(!matches!(event, Event::Output(chunk) if chunk.inner))
             };
-            Ok(self.follow(run, None).filter(is_news).boxed())
+            Ok(self.follow(run, None, RunStream::default()).filter(is_news).boxed())
         })
     }
 

@@ -10,21 +10,32 @@ use protocol::Json;
 use reqwest::Response;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
+use serde_json::value::RawValue;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::interrupt::Interrupt;
 use super::messages::Messages;
-use crate::http::REPLY_BYTES;
-use crate::{Event, reason};
+use crate::http::{self, REPLY_BYTES};
+use crate::{Event, cause, reason};
 
 #[derive(Default)]
 pub(super) struct Snapshot {
     /// The nodes that have yet to run.
     pub(super) next: Vec<IgnoredAny>,
-    pub(super) interrupts: Vec<Interrupt>,
+    interrupts: Option<Vec<Interrupt>>,
+    /// LangGraph.js has them only here.
+    interrupts_of_tasks: Vec<Interrupt>,
+    /// The last run failed because the conversation was too long for its model.
+    pub(super) has_overflowed: bool,
     pub(super) messages: Messages,
     /// The value of the state key that was asked for.
     pub(super) output: Option<Json>,
+}
+
+impl Snapshot {
+    pub(super) fn take_interrupts(&mut self) -> Vec<Interrupt> {
+        self.interrupts.take().unwrap_or(std::mem::take(&mut self.interrupts_of_tasks))
+    }
 }
 
 /// From a reply to `state`, or to `history` with one entry. `None` if the connection broke.
@@ -72,6 +83,7 @@ enum Level {
     Snapshot,
     Values,
     Messages,
+    Task,
 }
 
 struct Reader<'a> {
@@ -119,19 +131,21 @@ impl<'de> Visitor<'de> for Reader<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
-        if self.level == Level::Snapshot {
-            while items.next_element_seed(self.at(Level::Snapshot))?.is_some() {}
+        if let level @ (Level::Snapshot | Level::Task) = self.level {
+            while items.next_element_seed(self.at(level))?.is_some() {}
             return Ok(());
         }
         // Without the usual reducer, a message is whatever the graph put in the list.
-        while let Some(message) = self.keep(|| items.next_element::<Value>())? {
-            let message = match message {
+        while let Some(raw) = self.keep(|| items.next_element::<Box<RawValue>>())? {
+            let message = match http::parse(raw.get()).unwrap_or_default() {
                 Value::Array(pair) => {
                     serde_json::json!({ "role": pair.first(), "content": pair.get(1) })
                 }
                 other => other,
             };
-            self.snapshot.messages.push(serde_json::from_value(message).unwrap_or_default());
+            self.snapshot
+                .messages
+                .push(serde_json::from_value(message).unwrap_or_default(), raw.get().len());
         }
         Ok(())
     }
@@ -144,8 +158,19 @@ impl<'de> Visitor<'de> for Reader<'_> {
                     self.snapshot.next = fields.next_value::<Option<_>>()?.unwrap_or_default()
                 }
                 (Level::Snapshot, "interrupts") => {
-                    self.snapshot.interrupts =
-                        self.keep(|| fields.next_value::<Option<_>>())?.unwrap_or_default()
+                    self.snapshot.interrupts = self.keep(|| fields.next_value())?
+                }
+                (Level::Snapshot, "tasks") => fields.next_value_seed(self.at(Level::Task))?,
+                (Level::Task, "interrupts") => {
+                    let interrupts: Json = self.keep(|| fields.next_value())?;
+                    self.snapshot
+                        .interrupts_of_tasks
+                        .extend(interrupts.parse::<Vec<_>>().into_iter().flatten());
+                }
+                (Level::Task, "error") => {
+                    let error: Json = self.keep(|| fields.next_value())?;
+                    self.snapshot.has_overflowed |=
+                        cause::is_context_overflow(&Cause::saying(error.as_str()));
                 }
                 (Level::Values, key) if key == self.output_key => {
                     self.snapshot.output = Some(self.keep(|| fields.next_value())?)

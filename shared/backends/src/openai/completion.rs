@@ -43,9 +43,9 @@ struct Frame {
 #[serde(default)]
 struct Choice {
     index: Option<u32>,
-    delta: Option<Said>,
+    delta: Option<Delta>,
     /// In place of `delta`, from a server that does not stream.
-    message: Option<Said>,
+    message: Option<Delta>,
     /// The outer `None` is a server that does not know the field.
     #[serde(deserialize_with = "protocol::present")]
     finish_reason: Option<Option<String>>,
@@ -54,7 +54,7 @@ struct Choice {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Said {
+struct Delta {
     content: Value,
     refusal: Option<String>,
     reasoning: Value,
@@ -77,13 +77,15 @@ pub(crate) fn text_of(content: &Value) -> String {
 #[derive(Default)]
 pub(super) struct Completion {
     filter: Filter,
-    /// Of text, reasoning included.
+    /// Of text, with any reasoning in it, and of reasoning that came apart.
     bytes: usize,
+    reasoning_bytes: usize,
     has_answer: bool,
     chunks: usize,
     /// The first bad finish reason, or else the newest, and how many chunks had one.
     finish: Option<String>,
     finishes: usize,
+    had_text_without_finish: bool,
     knows_finish_reasons: bool,
     has_sentinel: bool,
     calls_tool: bool,
@@ -119,17 +121,20 @@ impl Completion {
             return Ok(None);
         };
         self.chunks += 1;
-        self.knows_finish_reasons |= choice.finish_reason.is_some() && choice.delta.is_some();
         // Some proxies repeat the whole message in their last chunk.
-        let whole = choice.message.filter(|_| self.bytes == 0 && choice.delta.is_none());
-        self.has_sentinel |= whole.is_some() && self.chunks == 1;
-        let said = choice.delta.or(whole).unwrap_or_default();
+        let streams =
+            choice.delta.as_ref().is_some_and(|delta| !text_of(&delta.content).is_empty());
+        let whole = choice.message.filter(|_| self.bytes == 0 && !streams);
+        self.knows_finish_reasons |= choice.finish_reason.is_some() && whole.is_none();
+        self.has_sentinel |= whole.is_some() && self.chunks == 1 && choice.delta.is_none();
+        let said = whole.or(choice.delta).unwrap_or_default();
         let (text, finish) = (text_of(&said.content), choice.finish_reason.flatten());
         let finish = finish.filter(|it| !it.is_empty() && it != "null").map(|it| it.to_lowercase());
         // A chunk that reports an error may carry the error's text as content.
         if !choice.error.is_null() || finish.as_deref() == Some("error") {
             return Ok(self.fail(&if choice.error.is_null() { text.into() } else { choice.error }));
         }
+        self.had_text_without_finish |= finish.is_none() && !text.is_empty();
         if finish.is_some() {
             self.finishes += 1;
             self.finish = self.finish.take().filter(|it| !WHOLE.contains(&it.as_str())).or(finish);
@@ -138,7 +143,10 @@ impl Completion {
         if self.declined.len() < CAUSE_BYTES {
             self.declined += &said.refusal.unwrap_or_default();
         }
-        if [&said.reasoning, &said.reasoning_content].iter().any(|it| it.as_str() > Some("")) {
+        let reasoning =
+            [&said.reasoning, &said.reasoning_content].into_iter().filter_map(Value::as_str);
+        self.reasoning_bytes += reasoning.map(str::len).sum::<usize>();
+        if self.reasoning_bytes > 0 {
             self.filter.reasoning_came_apart();
         }
         self.bytes += text.len();
@@ -163,9 +171,9 @@ impl Completion {
         self.has_sentinel || self.error.is_some()
     }
 
-    /// Whether the one finish reason came after chunks that had none.
+    /// Whether the one finish reason came after text that had none.
     pub(super) fn is_surely_finished(&self) -> bool {
-        self.finishes == 1 && self.chunks > 1
+        self.finishes == 1 && self.had_text_without_finish
     }
 
     /// Whether the server has said all that it meant to, given how its reply ended.
@@ -190,8 +198,9 @@ impl Completion {
         self.finish.as_deref().is_some_and(|finish| OUT_OF_ROOM.contains(&finish))
     }
 
+    /// All that the model wrote.
     pub(super) fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes + self.reasoning_bytes
     }
 
     pub(super) fn ending(self) -> [Event; 2] {

@@ -29,6 +29,8 @@ const ENDPOINT: &[&str] = &["chat", "completions"];
 const OVERLOADED: [u16; 3] = [498, 503, 529];
 /// How long a server may keep the connection open after its last chunk.
 const CLOSING_GAP: Duration = Duration::from_secs(2);
+/// In bytes. No model is crowded by a shorter history.
+const SMALLEST_WINDOW: usize = 1000;
 
 pub(crate) struct OpenAi {
     pub(crate) http: Http,
@@ -94,7 +96,9 @@ impl OpenAi {
     fn was_crowded_out(&self, bytes: usize, history: &[Line]) -> bool {
         let has_cap =
             ["max_tokens", "max_completion_tokens"].iter().any(|key| self.body.contains_key(*key));
-        !has_cap && 4 * bytes < history.iter().map(|line| line.content.len()).sum()
+        !has_cap
+            && (4 * bytes).max(SMALLEST_WINDOW)
+                < history.iter().map(|line| line.content.len()).sum()
     }
 }
 
@@ -105,9 +109,14 @@ fn shortened(history: &[Line]) -> &[Line] {
     &history[starts.get((starts.len() / 4).max(1)).copied().unwrap_or(history.len())..]
 }
 
+/// A limit on tokens per minute can speak of length too, and passes.
+fn is_too_long(refusal: &Refusal) -> bool {
+    refusal.status != 429 && cause::is_context_overflow(&refusal.cause)
+}
+
 /// For a request that was refused before any output.
 fn refused(refusal: Refusal) -> Event {
-    if cause::is_context_overflow(&refusal.cause) && refusal.status != 429 {
+    if is_too_long(&refusal) {
         Event::failed("The message is too long for the agent's model.").because(refusal.cause)
     } else if OVERLOADED.contains(&refusal.status) {
         refusal.into_busy()
@@ -130,9 +139,7 @@ impl Backend for OpenAi {
                             if let Some(chunk) = completion.read(&frame)? {
                                 yield Event::Output(chunk);
                             }
-                            if completion.is_surely_finished() {
-                                frames.end_after_silence(CLOSING_GAP);
-                            }
+                            frames.end_after_silence(if completion.is_surely_finished() { CLOSING_GAP } else { Duration::MAX });
                         }
                         completion.garbled().map_or(Ok(()), Err)?;
                         match completion.refusal() {
@@ -142,7 +149,7 @@ impl Backend for OpenAi {
                         }
                     }
                 };
-                if history.is_empty() || refusal.status == 429 || !cause::is_context_overflow(&refusal.cause) {
+                if history.is_empty() || !is_too_long(&refusal) {
                     Err(refused(refusal))?;
                 }
                 history = shortened(history);
@@ -158,13 +165,12 @@ impl Backend for OpenAi {
 
     fn probe(&self) -> BoxFuture<'_, Result<(), Failure>> {
         Box::pin(async {
-            let status = |failure: &Failure| failure.cause.as_ref().and_then(|cause| cause.status);
             match http::probe(self.http.get(&["models"])).await {
                 // Azure's deployments list no models. A request without messages starts nothing.
-                Err(failure) if matches!(status(&failure), Some(404 | 405)) => {
+                Err(failure) if matches!(failure.status(), Some(404 | 405)) => {
                     let empty = self.http.post(ENDPOINT, &json!({ "model": self.model }));
                     let refusal = http::probe(empty).await.err();
-                    refusal.filter(|it| !matches!(status(it), Some(400 | 422))).map_or(Ok(()), Err)
+                    refusal.filter(|it| !matches!(it.status(), Some(400 | 422))).map_or(Ok(()), Err)
                 }
                 outcome => outcome.map(drop),
             }

@@ -63,8 +63,8 @@ impl Draft {
         if let Some(message) = message {
             self.record(Event::Message(message));
         }
-        let by = if verdict.expired && decision == Decision::Deny { Decider::Deadline } else { by };
-        self.record(Event::Approval(Record::Decided { id, decision, by }));
+        let expired = verdict.expired && decision == Decision::Deny;
+        self.record(Event::Approval(Record::Decided { id, decision, by, expired }));
         self.reply(Answer::Decision(decision));
         Ok(())
     }

@@ -1,0 +1,89 @@
+//! What a run's stream says: tokens, tool calls, its error, and whether it wrote the output.
+
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use domain::Cause;
+use domain::output::Chunk;
+use protocol::Json;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+use sse_core::MessageEvent;
+
+use super::messages::Said;
+use crate::reasoning::Filter;
+use crate::{Event, cause};
+
+#[derive(Default)]
+pub(super) struct RunStream {
+    pub(super) last_id: Option<Arc<str>>,
+    pub(super) error: Option<Cause>,
+    /// A state key that has a value from an earlier turn, until a node of this run writes it.
+    left_over: Option<String>,
+    /// The frames that came since the stream was opened again.
+    replayed: Option<(HashSet<u64>, RandomState)>,
+    has_text: bool,
+    message: Value,
+    filter: Filter,
+}
+
+impl RunStream {
+    pub(super) fn watching(left_over: Option<&str>) -> Self {
+        Self {
+            left_over: left_over.map(|key| format!("{}:", Json::of(&key).as_str())),
+            ..Self::default()
+        }
+    }
+
+    /// Whether the watched key is known to hold an earlier turn's value still.
+    pub(super) fn has_left_over(&self) -> bool {
+        self.left_over.is_some()
+    }
+
+    /// The stream ended before the run did, so frames may be missed or come twice.
+    pub(super) fn broke(&mut self) {
+        self.left_over = None;
+        self.replayed.get_or_insert_default();
+    }
+
+    pub(super) fn read(&mut self, frame: MessageEvent) -> Vec<Event> {
+        self.last_id = frame.last_event_id.or(self.last_id.take());
+        match &*frame.event {
+            "error" => self.error = Some(cause::in_body(frame.data.as_bytes())),
+            "updates" => _ = self.left_over.take_if(|key| frame.data.contains(key.as_str())),
+            // A subgraph's events have its namespace after a bar.
+            name if name.split('|').next() == Some("messages") => {
+                let (said, _): (Said, IgnoredAny) =
+                    serde_json::from_str(&frame.data).unwrap_or_default();
+                if said.is_agents() {
+                    let names = said.calls().filter_map(|call| call["name"].as_str());
+                    let using = names.filter(|name| !name.is_empty()).map(Event::using);
+                    return using.chain(self.tokens(&said)).collect();
+                }
+            }
+            _ => {}
+        }
+        Vec::new()
+    }
+
+    /// Any node may have written the text, so all of it is inner.
+    fn tokens(&mut self, said: &Said) -> Option<Event> {
+        let text = said.text();
+        // The server subscribes and then replays, so what came in between comes twice. Its ids are
+        // only milliseconds, and do not tell on their own.
+        if let Some((seen, hasher)) = &mut self.replayed
+            && !seen.insert(hasher.hash_one((&self.last_id, &text)))
+        {
+            return None;
+        }
+        if self.message != said.id {
+            (self.message, self.filter) = (said.id.clone(), Filter::default());
+        }
+        let visible = self.filter.push(&text);
+        let append = self.has_text && !visible.replaces;
+        let has_news = !visible.text.is_empty() || visible.replaces;
+        self.has_text |= has_news;
+        has_news.then(|| Event::Output(Chunk { append, inner: true, ..Chunk::text(visible.text) }))
+    }
+}
