@@ -224,7 +224,7 @@ async fn a_stream_with_ids_is_picked_up_where_it_broke() {
         };
         match (request.path.as_str(), request.headers.get("last-event-id")) {
             ("/v1/runs", _) => accepted(),
-            (_, None) => (200, delta(0, "Ten ") + CUT),
+            (_, None) => (200, delta(0, "Ten ") + &delta(1, "mi")[..20]),
             (_, Some(id)) if id == "0" => {
                 (200, delta(1, "mi") + &sse([json!({ "event": "run.failed" })]))
             }

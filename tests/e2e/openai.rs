@@ -185,7 +185,8 @@ async fn a_history_that_outgrows_the_model_loses_its_oldest_turns() {
         (6.., "llama") => (500, json!({ "error": { "message": "the request exceeds the available context size" } }).to_string()),
         (6.., "old llama") => (200, format!("error: {{\"code\":400,\"message\":\"exceeds the available context size\"}}\n\n{DONE}")),
         (6.., "groq") => (413, json!({ "error": { "code": "rate_limit_exceeded" } }).to_string()),
-        (8.., "no room") => (200, says("T", Some("length"))),
+        (8.., "no room") => (200, says(&"T".repeat(1500), Some("length"))),
+(8.., "silence") => (200, says("", Some("stop"))),
         _ => (200, says("<think>hm</think>ok", Some("stop"))),
     })
     .await;
@@ -198,16 +199,19 @@ async fn a_history_that_outgrows_the_model_loses_its_oldest_turns() {
     assert!(reason(&send("huge").await).contains("too long for the agent's model"));
 
     // A model that runs out of room is not called again, but the next task gets less history.
-    let send = async |text: &str| gateway.peer("ann").send(text, json!({ "contextId": "d" })).await;
     let long = |mark: &str| mark.repeat(1000);
-    for mark in ["1", "2", "3", "4"] {
-        send(&long(mark)).await;
+    for script in ["no room", "silence"] {
+        let context = json!({ "contextId": script.replace(' ', "-") });
+        let send = async |text: &str| gateway.peer("ann").send(text, context.clone()).await;
+        for mark in ["1", "2", "3", "4"] {
+            send(&long(mark)).await;
+        }
+        assert_eq!(
+            [state(&send(script).await), state(&send(script).await)],
+            ["FAILED", "COMPLETED"]
+        );
+        assert_eq!(conversation(&server), json!([long("3"), "ok", long("4"), "ok", script]));
     }
-    assert_eq!(
-        [state(&send("no room").await), state(&send("no room").await)],
-        ["FAILED", "COMPLETED"]
-    );
-    assert_eq!(conversation(&server), json!([long("3"), "ok", long("4"), "ok", "no room"]));
 }
 
 #[tokio::test]

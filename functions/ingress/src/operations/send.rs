@@ -206,10 +206,12 @@ impl Exchange {
         metadata: Metadata,
     ) -> Result<impl FnMut(&mut Draft) -> Result<(), Refusal> + use<>, Error> {
         let (task, peer) = (&log.task, &self.call.peer);
+        if task.state.is_terminal() {
+            let advice = "Not possible: the task has already ended; to go on in its context, leave out taskId";
+            return Err(ErrorKind::UnsupportedOperation.because(advice));
+        }
         if task.state != State::InputRequired {
-            let refusal =
-                if task.state.is_terminal() { Refusal::Ended } else { Refusal::NotWaiting };
-            return Err(refused(refusal.into()));
+            return Err(refused(Refusal::NotWaiting.into()));
         }
         if task.pending_approval().is_some() && !peer.settings.may_approve.contains(&task.agent) {
             return Err(ErrorKind::UnsupportedOperation

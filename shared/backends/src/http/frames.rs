@@ -83,6 +83,13 @@ impl Frames {
     pub(crate) async fn next(&mut self) -> Result<Option<MessageEvent>, Event> {
         loop {
             let mut frame = match self.decoder.next(&mut self.unread) {
+                // Without its blank line, only the content tells whether the last event is whole.
+                Some(Ok(SseEvent::Message(frame)))
+                    if self.response.is_none() && !is_whole(&frame.data) =>
+                {
+                    self.was_cut = true;
+                    return Ok(None);
+                }
                 Some(Ok(SseEvent::Message(frame))) => frame,
                 Some(Ok(_)) => continue,
                 Some(Err(_)) => return Err(Cut::TooLarge.into()),
@@ -139,6 +146,10 @@ impl Frames {
         }
         Ok(())
     }
+}
+
+fn is_whole(data: &str) -> bool {
+    data.trim() == "[DONE]" || serde_json::from_str::<serde::de::IgnoredAny>(data).is_ok()
 }
 
 /// llama.cpp reports an error in a field `error:`, which a decoder of events would skip.

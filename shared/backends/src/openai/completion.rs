@@ -198,6 +198,16 @@ impl Completion {
         self.finish.as_deref().is_some_and(|finish| OUT_OF_ROOM.contains(&finish))
     }
 
+    /// Whether the model ended normally with nothing at all.
+    pub(super) fn is_empty(&self) -> bool {
+        let ended_normally = self.finish.as_deref().is_none_or(|finish| WHOLE.contains(&finish));
+        ended_normally
+            && self.bytes() == 0
+            && self.error.is_none()
+            && self.declined.is_empty()
+            && !self.calls_tool
+    }
+
     /// All that the model wrote.
     pub(super) fn bytes(&self) -> usize {
         self.bytes + self.reasoning_bytes

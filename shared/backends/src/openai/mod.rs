@@ -31,6 +31,8 @@ const OVERLOADED: [u16; 3] = [498, 503, 529];
 const CLOSING_GAP: Duration = Duration::from_secs(2);
 /// In bytes. No model is crowded by a shorter history.
 const SMALLEST_WINDOW: usize = 1000;
+/// Below what text averages, so that an answer that reached the cap is seen to have.
+const BYTES_PER_TOKEN: u64 = 3;
 
 pub(crate) struct OpenAi {
     pub(crate) http: Http,
@@ -92,13 +94,18 @@ impl OpenAi {
         self.http.post(ENDPOINT, &body)
     }
 
-    /// Whether an answer of `bytes` that hit the length limit was crowded out by the history.
-    fn was_crowded_out(&self, bytes: usize, history: &[Line]) -> bool {
-        let has_cap =
-            ["max_tokens", "max_completion_tokens"].iter().any(|key| self.body.contains_key(*key));
-        !has_cap
-            && (4 * bytes).max(SMALLEST_WINDOW)
-                < history.iter().map(|line| line.content.len()).sum()
+    /// Whether the history left the answer no room. A server whose window holds the prompt and no
+    /// more does not refuse: it stops for length, or, like LM Studio, says nothing.
+    fn was_crowded_out(&self, completion: &Completion, history: &[Line]) -> bool {
+        let cap = ["max_tokens", "max_completion_tokens"]
+            .iter()
+            .find_map(|key| self.body.get(*key)?.as_u64());
+        let written = completion.bytes();
+        let is_under_cap =
+            cap.is_none_or(|tokens| (written as u64) < tokens.saturating_mul(BYTES_PER_TOKEN));
+        let history_bytes: usize = history.iter().map(|line| line.content.len()).sum();
+        (completion.is_empty() || (completion.hit_length_limit() && is_under_cap))
+            && written.max(SMALLEST_WINDOW) < history_bytes
     }
 }
 
@@ -154,7 +161,7 @@ impl Backend for OpenAi {
                 }
                 history = shortened(history);
             };
-            if completion.hit_length_limit() && self.was_crowded_out(completion.bytes(), history) {
+            if self.was_crowded_out(&completion, history) {
                 yield Event::HistoryTooLong;
             }
             for event in completion.ending() {
