@@ -1,5 +1,7 @@
 //! A task's output: chunks that add up to artifacts.
 
+use std::collections::BTreeMap;
+
 use protocol::{Artifact, ArtifactUpdate, Content, Part};
 use serde::{Deserialize, Serialize};
 
@@ -69,15 +71,48 @@ impl Chunk {
     }
 }
 
+/// The artifacts that chunks add up to, in the order of their first chunks.
+#[derive(Default)]
+pub(crate) struct Assembly {
+    /// Each artifact as one chunk, with the marks of its newest.
+    pub(crate) wholes: Vec<Chunk>,
+    places: BTreeMap<String, usize>,
+    pub(crate) parts: usize,
+}
+
+impl Assembly {
+    pub(crate) fn of<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Self {
+        let mut assembly = Self::default();
+        for entry in entries {
+            if let Event::Output(chunk) = &entry.event {
+                assembly.add(chunk);
+            }
+        }
+        assembly
+    }
+
+    pub(crate) fn get(&self, id: &str) -> Option<&Chunk> {
+        self.places.get(id).map(|place| &self.wholes[*place])
+    }
+
+    pub(crate) fn add(&mut self, chunk: &Chunk) {
+        let id = &chunk.artifact.artifact_id;
+        let Some(whole) = self.places.get(id).map(|place| &mut self.wholes[*place]) else {
+            self.parts += chunk.artifact.parts.len();
+            self.places.insert(id.clone(), self.wholes.len());
+            return self.wholes.push(chunk.clone());
+        };
+        self.parts -= whole.artifact.parts.len();
+        if !whole.absorb(chunk) {
+            *whole = chunk.clone();
+        }
+        self.parts += whole.artifact.parts.len();
+    }
+}
+
 /// The artifacts that the entries add up to.
 pub fn artifacts<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Vec<Artifact> {
-    let mut artifacts = Vec::new();
-    for entry in entries {
-        if let Event::Output(chunk) = &entry.event {
-            chunk.apply_to(&mut artifacts);
-        }
-    }
-    artifacts
+    Assembly::of(entries).wholes.into_iter().map(|whole| whole.artifact).collect()
 }
 
 fn append(artifact: &mut Artifact, more: &Artifact) {

@@ -155,9 +155,8 @@ fn is_whole(data: &str) -> bool {
 /// llama.cpp reports an error in a field `error:`, which a decoder of events would skip.
 fn with_error_events(chunk: Bytes, is_at_line_start: bool) -> Bytes {
     const FIELD: &[u8] = b"error:";
-    let mut starts = (0..chunk.len())
-        .filter(|at| at.checked_sub(1).map_or(is_at_line_start, |it| chunk[it] == b'\n'));
-    match starts.find(|at| chunk[*at..].starts_with(FIELD)) {
+    let mut starts = memchr::memmem::find_iter(&chunk, FIELD);
+    match starts.find(|at| at.checked_sub(1).map_or(is_at_line_start, |it| chunk[it] == b'\n')) {
         Some(at) => {
             [&chunk[..at], b"event: error\ndata:", &chunk[at + FIELD.len()..]].concat().into()
         }

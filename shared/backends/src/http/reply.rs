@@ -37,8 +37,12 @@ pub(crate) async fn body(mut response: Response) -> Result<Vec<u8>, Cut> {
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(json: impl AsRef<[u8]>) -> Result<T, Event> {
-    let json = String::from_utf8_lossy(json.as_ref());
-    serde_json::from_str(&Surrogates::default().mend(&json)).map_err(|error| garbled(error, &json))
+    // Mending is a pass over the text, so only a reply that needs it pays for it.
+    serde_json::from_slice(json.as_ref()).or_else(|_| {
+        let json = String::from_utf8_lossy(json.as_ref());
+        serde_json::from_str(&Surrogates::default().mend(&json))
+            .map_err(|error| garbled(error, &json))
+    })
 }
 
 /// Tells the operator what was wrong with a reply, and how it began.
@@ -60,7 +64,7 @@ pub(super) struct Surrogates {
 impl Surrogates {
     /// `json` with split pairs joined, and U+FFFD for any other lone half.
     pub(super) fn mend<'a>(&mut self, json: &'a str) -> Cow<'a, str> {
-        if !json.contains("\\ud") && !json.contains("\\uD") {
+        if !json.contains('\\') || !(json.contains("\\ud") || json.contains("\\uD")) {
             return json.into();
         }
         let unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
