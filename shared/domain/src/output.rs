@@ -73,7 +73,7 @@ impl Chunk {
 
 /// The artifacts that chunks add up to, in the order of their first chunks.
 #[derive(Default)]
-pub(crate) struct Assembly {
+pub struct Assembly {
     /// Each artifact as one chunk, with the marks of its newest.
     pub(crate) wholes: Vec<Chunk>,
     places: BTreeMap<String, usize>,
@@ -95,7 +95,7 @@ impl Assembly {
         self.places.get(id).map(|place| &self.wholes[*place])
     }
 
-    pub(crate) fn add(&mut self, chunk: &Chunk) {
+    pub fn add(&mut self, chunk: &Chunk) {
         let id = &chunk.artifact.artifact_id;
         let Some(whole) = self.places.get(id).map(|place| &mut self.wholes[*place]) else {
             self.parts += chunk.artifact.parts.len();
@@ -108,11 +108,15 @@ impl Assembly {
         }
         self.parts += whole.artifact.parts.len();
     }
+
+    pub fn into_artifacts(self) -> Vec<Artifact> {
+        self.wholes.into_iter().map(|whole| whole.artifact).collect()
+    }
 }
 
 /// The artifacts that the entries add up to.
 pub fn artifacts<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Vec<Artifact> {
-    Assembly::of(entries).wholes.into_iter().map(|whole| whole.artifact).collect()
+    Assembly::of(entries).into_artifacts()
 }
 
 fn append(artifact: &mut Artifact, more: &Artifact) {

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use backends::{Caller, Connector, Credentials, Event, Events, Turn};
 use domain::abilities::Files;
 use domain::config::{Backend, is_loopback};
+use domain::output::Assembly;
 use domain::token::Token;
 use domain::{AgentId, ContextId, PeerName, TaskId};
 use futures_util::StreamExt;
@@ -149,12 +150,13 @@ impl Destination {
         let url = self.url.clone();
         let mut events = self.start(text, &context)?;
         let mut sent = Sent { context_id: context.to_string(), ..Sent::default() };
+        let mut output = Assembly::default();
         while sent.state.is_empty() {
             let event = events.next().await.context("the answer ended early")?;
             watch(&event);
             match event {
                 Event::Started(run) => sent.id = backends::a2a_task_id(&run),
-                Event::Output(chunk) => chunk.apply_to(&mut sent.artifacts),
+                Event::Output(chunk) => output.add(&chunk),
                 Event::Done => sent.state = "completed",
                 Event::DoneSaying(parts) => {
                     (sent.state, sent.message) = ("completed", Some(words(&parts)))
@@ -181,6 +183,7 @@ impl Destination {
                 }
             }
         }
+        sent.artifacts = output.into_artifacts();
         sent.text = sent
             .artifacts
             .iter()
