@@ -59,6 +59,10 @@ struct Run {
 }
 
 impl Run {
+    fn way(&self) -> Way {
+        Way { dialect: self.dialect, streams: self.streams }
+    }
+
     fn id_only(&self) -> Json {
         Json::of(&json!({ "id": self.id }))
     }
@@ -183,7 +187,7 @@ impl Downstream {
             (Some(run.id.clone()), Some(run.context.clone()).filter(|it| !it.is_empty()));
         let message = Message { task_id, context_id, ..self.message(turn, parts) };
         // After a failure the downstream task is still there, and is owed a cancel.
-        let way = Way { dialect: run.dialect, streams: run.streams };
+        let way = run.way();
         match self.send(&message, turn, way).await.map_err(Event::with_run_alive)? {
             Ok(reply) => Ok(Some(reply)),
             Err(refusal)
@@ -227,7 +231,7 @@ impl Backend for Downstream {
             let restored =
                 (!waiting.interrupts.is_empty()).then(|| Event::Context(run.context.clone()));
             relay.answered = Some(waiting);
-            let way = Way { dialect: run.dialect, streams: run.streams };
+            let way = run.way();
             let rest = self.take_reply(reply, way, run.context, relay);
             Ok(futures_util::stream::iter(restored).chain(rest).boxed())
         })

@@ -2,7 +2,6 @@
 
 mod completion;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -79,12 +78,7 @@ impl OpenAi {
         }
         // OpenAI takes only strings here. Proxies act on some keys, so the peer chooses none.
         if self.forward.metadata {
-            let mut metadata: BTreeMap<_, _> = body["metadata"]
-                .as_object()
-                .into_iter()
-                .flatten()
-                .map(|(key, it)| (key.clone(), it.clone()))
-                .collect();
+            let mut metadata = body["metadata"].as_object().cloned().unwrap_or_default();
             metadata.insert(METADATA_KEY.to_owned(), json!(turn.metadata().as_str()));
             if self.forward.caller {
                 metadata.insert(CALLER_KEY.to_owned(), json!(self.caller.identity().as_str()));
