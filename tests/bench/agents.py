@@ -1,11 +1,12 @@
 """The least of each backend's API that completes a run, and a webhook receiver, on one port."""
 
 import json
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, ClassVar
+
+from harness.process import serving
 
 from .script import Script
 
@@ -135,12 +136,8 @@ class Server(ThreadingHTTPServer):
 @contextmanager
 def mock_agents() -> Iterator[str]:
     """Yields the origin."""
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
+    with serving(Server(("127.0.0.1", 0), Handler)) as server:
+        yield f"http://127.0.0.1:{server.server_port}"
 
 
 def config(origin: str) -> dict[str, Any]:

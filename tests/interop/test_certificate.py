@@ -3,13 +3,13 @@
 import socketserver
 import ssl
 import subprocess
-import threading
 from contextlib import suppress
 
 import pytest
 
 from clients.plain import status_text
 from harness.gateway import gateway
+from harness.process import serving
 
 
 class Handshake(socketserver.BaseRequestHandler):
@@ -30,13 +30,12 @@ def self_signed(tmp_path):
     )
     command = [*request.split(), "-keyout", key, "-out", certificate]
     subprocess.run(command, capture_output=True, check=True)
-    with socketserver.TCPServer(("127.0.0.1", 0), Handshake) as server:
-        server.connections, server.received = [], b""
-        server.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        server.tls.load_cert_chain(certificate, key)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    server = socketserver.TCPServer(("127.0.0.1", 0), Handshake)
+    server.connections, server.received = [], b""
+    server.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    server.tls.load_cert_chain(certificate, key)
+    with serving(server):
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import base64
 import json
 import shutil
 import site
-import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -13,7 +12,7 @@ import pytest
 
 from harness.gateway import answer, gateway
 from harness.hermes import hermes
-from harness.process import BIN, TOOLS, eventually, running
+from harness.process import BIN, TOOLS, eventually, running, serving
 from harness.scripted_model import scripted_model
 
 ECHO = {"agents": {"echo": {"backend": "echo"}}, "peers": {"buyer": {}, "partner": {}}}
@@ -247,10 +246,8 @@ class Payer(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def payer():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Payer) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Payer)) as server:
         yield {"backend": "a2a", "url": f"http://127.0.0.1:{server.server_port}/"}
-        server.shutdown()
 
 
 @pytest.mark.slow

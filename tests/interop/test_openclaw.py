@@ -4,7 +4,6 @@ import base64
 import json
 import re
 import subprocess
-import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import patch
@@ -22,7 +21,7 @@ from clients.plain import (
 )
 from harness.gateway import answer, gateway
 from harness.openclaw import CHANNEL_TOKEN, OUTBOUND_TOKEN, OWNER_TOKEN, openclaw
-from harness.process import BIN, environment, eventually
+from harness.process import BIN, environment, eventually, serving
 from harness.scripted_model import plan, scripted_model, text_of
 
 pytestmark = pytest.mark.slow
@@ -245,12 +244,8 @@ def recorded_channel(claw):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{proxy.server_port}/a2a/v1", replies
-        finally:
-            proxy.shutdown()
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Proxy)) as proxy:
+        yield f"http://127.0.0.1:{proxy.server_port}/a2a/v1", replies
 
 
 def test_three_long_tasks_leave_room_in_the_channels_default_rate_limit(tmp_path, model):

@@ -17,7 +17,7 @@ import httpx
 import pytest
 
 from harness.gateway import answer, gateway
-from harness.process import eventually
+from harness.process import eventually, serving
 
 pytestmark = pytest.mark.slow
 
@@ -210,10 +210,8 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def agents():
-    with Agents() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with serving(Agents()) as server:
         yield server
-        server.shutdown()
 
 
 def state_of(task):

@@ -5,12 +5,12 @@ If CrewAI comes back to it, it answers with all that it is shown of the remote a
 
 import json
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
+from .process import serving
 from .scripted_model import COMPLETION, USAGE, Json, text_of
 
 
@@ -49,9 +49,5 @@ class Handler(BaseHTTPRequestHandler):
 @contextmanager
 def delegating_model() -> Iterator[str]:
     """Yields its base URL."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}/v1"
-        finally:
-            server.shutdown()
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as server:
+        yield f"http://127.0.0.1:{server.server_port}/v1"

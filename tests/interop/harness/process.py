@@ -1,9 +1,11 @@
-"""Child processes that stay on this machine and end with their test."""
+"""Child processes and mock servers that stay on this machine and end with their test."""
 
 import os
 import signal
 import socket
+import socketserver
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,6 +17,7 @@ TOOLS = ROOT / ".tools"
 BIN = Path(os.environ.get("A2A_GATEWAY_BIN", ROOT / "target" / "debug"))
 
 T = TypeVar("T")
+S = TypeVar("S", bound=socketserver.BaseServer)
 
 
 def environment(**extra: str) -> dict[str, str]:
@@ -78,3 +81,14 @@ def running(
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
         child.wait()
+
+
+@contextmanager
+def serving(server: S) -> Iterator[S]:
+    """Runs a mock server in a thread, and closes it."""
+    with server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

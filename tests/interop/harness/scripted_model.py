@@ -35,6 +35,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
+from .process import serving
+
 Json = dict[str, Any]
 
 USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
@@ -216,9 +218,5 @@ class Handler(BaseHTTPRequestHandler):
 @contextmanager
 def scripted_model(folder: Path) -> Iterator[ScriptedModel]:
     folder.mkdir(parents=True, exist_ok=True)
-    with ScriptedModel(folder) as model:
-        threading.Thread(target=model.serve_forever, daemon=True).start()
-        try:
-            yield model
-        finally:
-            model.shutdown()
+    with serving(ScriptedModel(folder)) as model:
+        yield model
