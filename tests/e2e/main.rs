@@ -20,3 +20,4 @@ mod streams;
 mod support;
 mod tasks;
 mod tokens;
+mod wire;
