@@ -3,26 +3,23 @@
 
 use std::sync::Arc;
 
-use aws_sdk_dynamodb::config::{Credentials, SharedCredentialsProvider};
+use aws::Dynamo;
 use domain::delivery::Delivery;
-use domain::{Shown, Time};
+use domain::{Time, ViewOptions};
+use engine::ports::table::FORMAT;
+use engine::ports::{Clock, Ports, System};
+use engine::store::{Filter, Position};
+use engine::{Engine, Freshness};
 use serde_json::{Value, json};
-use store::secrets::SecretsManager;
-use store::table::FORMAT;
-use store::{Ambient, Dynamo, LambdaInvoker, Store, System};
 
 use crate::support::*;
 
 /// The moment of the recording, at which none of its tasks has expired.
 struct Then(Time);
 
-impl Ambient for Then {
+impl Clock for Then {
     fn now(&self) -> Time {
         self.0
-    }
-
-    fn random(&self) -> u128 {
-        System.random()
     }
 }
 
@@ -89,28 +86,21 @@ async fn every_released_format_opens_whole() {
             assert_eq!(item["v"]["N"], format.to_string());
             put(item).await;
         }
-        let aws = aws_config::SdkConfig::builder()
-            .behavior_version(aws_config::BehaviorVersion::latest())
-            .region(aws_config::Region::new("us-east-1"))
-            .credentials_provider(SharedCredentialsProvider::new(Credentials::new(
-                "test", "test", None, None, "test",
-            )))
-            .endpoint_url(&gateway.aws)
-            .build();
-        let store = Store::new(
-            Arc::new(Dynamo::new(&aws, "test")),
-            Arc::new(SecretsManager::new(&aws, "test", None)),
-            Arc::new(LambdaInvoker::new(&aws, "test")),
-            Arc::new(Then(Time(recording["at"].as_u64().unwrap()))),
-        );
+        let now = Time(recording["at"].as_u64().unwrap());
+        let table = Arc::new(Dynamo::new(&aws::emulator_config(&gateway.aws, "test"), "test"));
+        let engine = Engine::new(Ports { clock: Arc::new(Then(now)), ..Ports::with_table(table) });
+        let store = &engine.store;
 
         let tenant = domain::Tenant::default();
-        assert_eq!(store.tenant(&tenant, 0).await.unwrap().unwrap().agents.len(), 9);
-        let owner = store.peers(&tenant).await.unwrap()[0].owner(&tenant);
+        assert_eq!(
+            engine.config(&tenant, Freshness::Current).await.unwrap().unwrap().agents.len(),
+            9
+        );
+        let owner = store.peers.all(&tenant).await.unwrap()[0].owner(&tenant);
         let (mut logs, mut states) = (Vec::new(), std::collections::BTreeSet::new());
         for expected in items(&recording["tasks"]) {
             logs.push(
-                store
+                engine
                     .load_own(&owner, expected["id"].as_str().unwrap().parse().unwrap())
                     .await
                     .unwrap()
@@ -120,7 +110,7 @@ async fn every_released_format_opens_whole() {
                 json!(
                     logs.last()
                         .unwrap()
-                        .view(Shown::all(Delivery::AllTokens, protocol::Dialect::V1))
+                        .view(ViewOptions::all(Delivery::AllTokens, protocol::Dialect::V1))
                 ),
                 *expected
             );
@@ -130,20 +120,23 @@ async fn every_released_format_opens_whole() {
         if let Some(graph) = logs.get(8) {
             assert!(graph.failure().unwrap().message.contains(WORDS));
             assert_eq!(json!(graph.newest_message().unwrap().1), json!({ "k": 1 }));
-            let seen = graph.view(Shown::all(Delivery::Answer, protocol::Dialect::V1));
+            let seen = graph.view(ViewOptions::all(Delivery::Answer, protocol::Dialect::V1));
             assert_eq!((graph.artifacts().len(), seen.artifacts), (1, Some(Vec::new())));
         }
-        assert_eq!(store.count(&owner, &store::Filter::default()).await.unwrap(), logs.len());
-        assert_eq!(store.webhooks(&logs[0].task.key()).await.unwrap().len(), 1);
-        assert_eq!(store.session(&logs[7].task, 50).await.unwrap().history.len(), 2);
-        assert!(
-            matches!(store.place_in_context(&logs[7].task).await.unwrap(), store::Place::Behind(ahead) if ahead == [logs[6].task.id])
+        assert_eq!(
+            store.listings.count(&owner, &Filter::default(), now).await.unwrap(),
+            logs.len()
         );
-        assert_eq!(store.awaiting_approval(&tenant).await.unwrap(), [logs[4].task.key()]);
+        assert_eq!(store.webhooks.of(&logs[0].head.key()).await.unwrap().len(), 1);
+        assert_eq!(store.sessions.of(&logs[7].head, 50, now).await.unwrap().history.len(), 2);
+        assert!(
+            matches!(store.queues.position_in_context(&logs[7].head).await.unwrap(), Position::Behind(ahead) if ahead == [logs[6].head.id])
+        );
+        assert_eq!(store.listings.awaiting_approval(&tenant).await.unwrap(), [logs[4].head.key()]);
 
         let config =
             items(&recording["items"]).iter().find(|item| item["pk"]["S"] == "config").unwrap();
         put(&merged(config.clone(), json!({ "v": { "N": (FORMAT + 1).to_string() } }))).await;
-        assert!(store.tenants().await.unwrap_err().to_string().contains("upgrade a2a-gateway"));
+        assert!(store.configs.all().await.unwrap_err().to_string().contains("upgrade a2a-gateway"));
     }
 }

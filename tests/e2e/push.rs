@@ -1,12 +1,13 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use backends::HttpWebhookClient;
 use domain::webhook::Reach;
+use engine::ports::WebhookClient;
 use protocol::{Dialect, Json, PushConfig};
 use reqwest::Method;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use serde_json::{Value, json};
-use worker::Outside;
 
 use crate::support::*;
 
@@ -142,12 +143,12 @@ impl Resolve for AlwaysLoopback {
 #[tokio::test]
 async fn a_name_that_resolves_to_a_private_address_is_not_dialled() {
     let mock = Mock::start().await;
-    let network = worker::Network::new(None).unwrap().resolving_with(Arc::new(AlwaysLoopback));
+    let client = HttpWebhookClient::with_resolver(Arc::new(AlwaysLoopback));
     let config = PushConfig {
         url: mock.url.replace("127.0.0.1", "hooks.example") + "/hook/ok",
         ..PushConfig::default()
     };
-    let post = |reach| network.post(&config, Dialect::V1, reach, Json::of(&1));
+    let post = |reach| client.post(&config, Dialect::V1, reach, Json::of(&1));
     assert!(post(Reach::PublicOnly).await.is_err());
     assert!(mock.seen().hooks.is_empty());
     assert_eq!((post(Reach::Anywhere).await, mock.seen().hooks.len()), (Ok(()), 1));

@@ -17,7 +17,6 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use aws_sdk_dynamodb::config::{Credentials, SharedCredentialsProvider};
 use axum::Router;
 use axum::serve::ListenerExt;
 use clap::Parser;
@@ -179,12 +178,5 @@ fn functions(
 }
 
 async fn create_table(endpoint: &str) -> Result<()> {
-    let aws = aws_config::SdkConfig::builder()
-        .behavior_version(aws_config::BehaviorVersion::latest())
-        .region(aws_config::Region::new("us-east-1"))
-        .credentials_provider(SharedCredentialsProvider::new(Credentials::new(
-            "host", "unused", None, None, "host",
-        )))
-        .endpoint_url(endpoint);
-    Ok(store::Dynamo::new(&aws.build(), STACK).create_table().await?)
+    Ok(::aws::Dynamo::new(&::aws::emulator_config(endpoint, "host"), STACK).create_table().await?)
 }

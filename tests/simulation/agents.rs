@@ -5,13 +5,17 @@ use std::time::Duration;
 
 use async_stream::stream;
 use async_trait::async_trait;
-use backends::{Backend, Caller, Credentials, Event, Events, Pause, PauseKind, Resumption, Turn};
 use domain::abilities::Abilities;
 use domain::approval::{Decision, Resolution};
-use domain::config::Agent;
+use domain::config::BackendConfig;
 use domain::output::Chunk;
+use domain::run::{PauseRequest, PauseRequestKind, RunEvent};
 use domain::webhook::Reach;
-use domain::{Task, TaskId};
+use domain::{Head, TaskId};
+use engine::ServiceError;
+use engine::ports::{
+    Backend, Backends, Caller, Credentials, Notifier, Resumption, RunEvents, Turn, WebhookClient,
+};
 use protocol::{Dialect, Json, Part, PushConfig};
 use serde::{Deserialize, Serialize};
 
@@ -122,30 +126,30 @@ struct Scripted {
 
 impl Scripted {
     /// `live` if this is the run's first listener, which alone is sent its words one by one.
-    fn follow(self: Arc<Self>, id: usize, live: bool, mut open: Option<usize>) -> Events {
+    fn follow(self: Arc<Self>, id: usize, live: bool, mut open: Option<usize>) -> RunEvents {
         Box::pin(stream! {
             let (world, mut told) = (&self.process.world, 0);
             loop {
                 let (stage, words, pauses, script) = with(world, id, |run| (run.stage, run.words, run.answers.len(), run.script.clone()));
                 if live && words > told {
-                    yield Event::Output(Chunk::text(&script.answer(words)[script.answer(told).len()..]));
+                    yield RunEvent::Output(Chunk::text(&script.answer(words)[script.answer(told).len()..]));
                     told = words;
                 }
                 if open.take_if(|open| stage != Stage::Waiting || *open != pauses).is_some() {
-                    yield Event::Lapsed;
+                    yield RunEvent::Lapsed;
                 }
                 match stage {
                     Stage::Waiting if open.replace(pauses).is_none() => {
-                        let kind = if self.abilities.pauses_live { PauseKind::Approval } else { PauseKind::Question };
-                        yield Event::Paused(Pause { kind, parts: vec![Part::text("May I?")], token: pauses.to_string() });
+                        let kind = if self.abilities.pauses_live { PauseRequestKind::Approval } else { PauseRequestKind::Question };
+                        yield RunEvent::Paused(PauseRequest { kind, parts: vec![Part::text("May I?")], handle: pauses.to_string() });
                     }
                     Stage::Done => {
-                        yield Event::Output(Chunk::answer(vec![Part::text(script.answer(words))]));
-                        yield Event::Done;
+                        yield RunEvent::Output(Chunk::answer(vec![Part::text(script.answer(words))]));
+                        yield RunEvent::Done;
                     }
-                    Stage::Failed => yield Event::Failed("It failed.".into()),
-                    Stage::Stopped => yield Event::Stopped,
-                    _ if self.process.strikes("backend cut", 0.002) => yield Event::Lost("It was cut.".into()),
+                    Stage::Failed => yield RunEvent::Failed("It failed.".into()),
+                    Stage::Stopped => yield RunEvent::Stopped,
+                    _ if self.process.strikes("backend cut", 0.002) => yield RunEvent::Lost("It was cut.".into()),
                     _ => tokio::time::sleep(Duration::from_millis(250)).await,
                 }
             }
@@ -154,11 +158,11 @@ impl Scripted {
 }
 
 impl Backend for Scripted {
-    fn start(self: Arc<Self>, turn: Turn) -> Events {
+    fn start(self: Arc<Self>, turn: Turn) -> RunEvents {
         Box::pin(stream! {
             let (world, Caller { owner, task, context, .. }) = (self.process.world.clone(), &self.caller);
             if self.process.strikes("backend busy", 0.15) {
-                yield Event::Busy(None, Default::default());
+                yield RunEvent::Busy(None, Default::default());
                 return;
             }
             let fallback = Script { name: task.to_string(), words: 1, gap_ms: 1, pauses: 0, fails: false };
@@ -177,9 +181,9 @@ impl Backend for Scripted {
             let _connection = (!self.abilities.rejoins).then(|| Connection(world.clone(), id));
             world.pause(100).await;
             if self.process.strikes("start's reply lost", 0.03) {
-                yield Event::Lost("No reply.".into());
+                yield RunEvent::Lost("No reply.".into());
             } else if self.abilities.rejoins {
-                yield Event::Started(id.to_string());
+                yield RunEvent::Started(id.to_string());
             }
             for await event in self.follow(id, true, None) {
                 yield event;
@@ -187,20 +191,20 @@ impl Backend for Scripted {
         })
     }
 
-    fn rejoin(self: Arc<Self>, run: String, pause: Option<String>) -> Events {
+    fn rejoin(self: Arc<Self>, run: String, pause: Option<String>) -> RunEvents {
         self.process.world.state().count("run rejoined");
-        self.follow(run.parse().unwrap(), false, pause.map(|token| token.parse().unwrap()))
+        self.follow(run.parse().unwrap(), false, pause.map(|handle| handle.parse().unwrap()))
     }
 
-    fn resume(self: Arc<Self>, resumption: Resumption) -> Events {
+    fn resume(self: Arc<Self>, resumption: Resumption) -> RunEvents {
         let decision = resumption
             .resolution()
             .map(|it| if it == Resolution::Approved { Decision::Approve } else { Decision::Deny });
-        let Resumption { run, token, .. } = resumption;
+        let Resumption { run, handle, .. } = resumption;
         Box::pin(stream! {
-            let (world, id, pause): (_, usize, usize) = (self.process.world.clone(), run.parse().unwrap(), token.parse().unwrap());
+            let (world, id, pause): (_, usize, usize) = (self.process.world.clone(), run.parse().unwrap(), handle.parse().unwrap());
             if self.process.strikes("backend busy", 0.1) {
-                yield Event::Busy(None, Default::default());
+                yield RunEvent::Busy(None, Default::default());
                 return;
             }
             let (again, taken) = with(&world, id, |run| {
@@ -212,19 +216,19 @@ impl Backend for Scripted {
             });
             world.state().require(!again, || format!("pause {pause} of {} was answered twice", self.caller.task));
             world.pause(100).await;
-            yield if taken { Event::Started(run) } else { Event::Lapsed };
+            yield if taken { RunEvent::Started(run) } else { RunEvent::Lapsed };
             for await event in self.follow(id, false, None) {
                 yield event;
             }
         })
     }
 
-    fn stop(self: Arc<Self>, run: String) -> Events {
+    fn stop(self: Arc<Self>, run: Option<String>) -> RunEvents {
         Box::pin(stream! {
             self.process.world.pause(1500).await;
             let of_task = self.process.world.state().runs.iter().position(|run| run.task == self.caller.task);
-            let Some(id) = run.parse().ok().or(of_task) else {
-                yield Event::Stopped;
+            let Some(id) = run.and_then(|id| id.parse().ok()).or(of_task) else {
+                yield RunEvent::Stopped;
                 return;
             };
             halt(&self.process.world, id);
@@ -239,14 +243,17 @@ impl Backend for Scripted {
     }
 }
 
-pub(crate) struct Outside(pub(crate) Arc<Process>);
+/// What one worker reaches besides the store.
+pub(crate) struct Network(pub(crate) Arc<Process>);
+
+impl Backends for Network {
+    fn open(&self, config: &BackendConfig, _: &Credentials, caller: Caller) -> Arc<dyn Backend> {
+        Arc::new(Scripted { process: self.0.clone(), abilities: config.abilities(), caller })
+    }
+}
 
 #[async_trait]
-impl worker::Outside for Outside {
-    fn backend(&self, agent: &Agent, _: &Credentials, caller: Caller) -> Arc<dyn Backend> {
-        Arc::new(Scripted { process: self.0.clone(), abilities: agent.backend.abilities(), caller })
-    }
-
+impl WebhookClient for Network {
     async fn post(&self, to: &PushConfig, _: Dialect, _: Reach, body: Json) -> Result<(), String> {
         if to.url.ends_with("/dead") || self.0.strikes("webhook down", 0.15) {
             return Err("down".to_owned());
@@ -259,8 +266,12 @@ impl worker::Outside for Outside {
             Ok(())
         }
     }
+}
 
-    async fn announce(&self, _: &Task, _: &str) {
+#[async_trait]
+impl Notifier for Network {
+    async fn approval_waits(&self, _: &Head, _: &str) -> Result<(), ServiceError> {
         self.0.world.state().count("approval announced");
+        Ok(())
     }
 }

@@ -3,7 +3,6 @@
 use fastrand::Rng;
 use futures_util::StreamExt;
 use http::Method;
-use ingress::Ingress;
 use serde_json::value::RawValue;
 
 use crate::peers::Peer;
@@ -95,8 +94,7 @@ pub(crate) async fn run(count: u64) -> Vec<String> {
         let world = World::configured(seed).await;
         let peer = Peer { world: world.clone(), tenant: TENANTS[0], name: PEERS[0] };
         let process = Process::new(&world, Role::Ingress);
-        let (ingress, mut rng, mut task) =
-            (Ingress::new(process.store()), Rng::with_seed(seed), String::new());
+        let (engine, mut rng, mut task) = (process.engine(), Rng::with_seed(seed), String::new());
         for case in 0..100 {
             let (name, params) = CALLS[if case == 0 { 0 } else { rng.usize(..CALLS.len()) }];
             let call = format!(r#"{{"jsonrpc":"2.0","id":1,"method":"{name}","params":{params}}}"#);
@@ -116,8 +114,11 @@ pub(crate) async fn run(count: u64) -> Vec<String> {
             }
             let [path, body] = parts;
             let path = format!("/a2a/v1{}", String::from_utf8_lossy(&path));
-            let response =
-                ingress.clone().handle(peer.request(&process, method, &path, body.clone())).await;
+            let response = ingress::handle(
+                engine.clone(),
+                peer.request(&process, method, &path, body.clone()),
+            )
+            .await;
             let status = response.status();
             let text =
                 String::from_utf8(response.into_body().collect::<Vec<_>>().await.concat()).unwrap();

@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use domain::approval::{Decider, Decision, Verdict};
 use domain::{TaskId, TaskKey};
+use engine::ports::Clock;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
-use ingress::Ingress;
 use protocol::{Json, State, StreamEvent};
 use serde_json::{Value, json};
-use store::Ambient;
 
 use crate::agents::Script;
 use crate::process::{Process, Role};
@@ -45,10 +44,10 @@ impl Peer {
         method: http::Method,
         path: &str,
         body: Vec<u8>,
-    ) -> runtime::Request {
+    ) -> runtime::HttpRequest {
         let bearer = format!("Bearer {}", token(self.tenant, self.name).reveal());
         let (path, query) = path.split_once('?').unwrap_or((path, ""));
-        runtime::Request {
+        runtime::HttpRequest {
             method,
             path: format!("/t/{}{path}", self.tenant),
             query: url::form_urlencoded::parse(query.as_bytes()).into_owned().collect(),
@@ -83,7 +82,7 @@ impl Peer {
         );
         let mut replies = Vec::new();
         let read = async {
-            let mut body = Ingress::new(process.store()).handle(request).await.into_body();
+            let mut body = ingress::handle(process.engine(), request).await.into_body();
             while let Some(bytes) = body.next().await {
                 let text = std::str::from_utf8(&bytes).unwrap();
                 let event = text.strip_prefix("id: ").and_then(|rest| rest.split_once("\ndata: "));
@@ -190,17 +189,17 @@ impl Peer {
     }
 
     async fn decide_as_operator(&self, id: TaskId) {
-        let store = Process::new(&self.world, Role::Operator).store();
+        let engine = Process::new(&self.world, Role::Operator).engine();
         let Ok(Some(mut log)) =
-            store.load(&TaskKey { tenant: self.tenant.parse().unwrap(), id }).await
+            engine.load(&TaskKey { tenant: self.tenant.parse().unwrap(), id }).await
         else {
             return;
         };
-        let Some((approval, _)) = log.task.pending_approval() else { return };
+        let Some((approval, _)) = log.head.pending_approval() else { return };
         let verdict =
             Verdict::new(approval, [Decision::Approve, Decision::Deny][self.world.pick(2)]);
         self.world.pause(3000).await;
-        _ = store
+        _ = engine
             .update(&mut log, |draft| {
                 draft.decide(&verdict, Decider::Operator("op".to_owned()), None)
             })

@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use domain::Time;
+use engine::ports::{Clock, Invoker, Job, Ports, Random, Secrets, WorkerPorts};
+use engine::worker::Worker;
+use engine::{Engine, ServiceError};
 use protocol::Json;
-use store::{Ambient, Error, Invoker, Job, Secrets, Store};
 use tokio::sync::Notify;
-use worker::Worker;
 
-use crate::world::{World, token};
+use crate::agents::Network;
+use crate::world::World;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Role {
@@ -48,8 +50,14 @@ impl Process {
         })
     }
 
-    pub(crate) fn store(self: &Arc<Self>) -> Store {
-        Store::new(self.clone(), self.clone(), self.clone(), self.clone())
+    fn ports(self: &Arc<Self>) -> Ports {
+        let (secrets, invoker, clock, random) =
+            (self.clone(), self.clone(), self.clone(), self.clone());
+        Ports { secrets, invoker, clock, random, ..Ports::with_table(self.clone()) }
+    }
+
+    pub(crate) fn engine(self: &Arc<Self>) -> Arc<Engine> {
+        Engine::new(self.ports()).into()
     }
 
     /// Runs `work` until it ends or the process crashes.
@@ -87,29 +95,31 @@ impl Process {
     }
 
     /// The way to a service, on which a call may be throttled.
-    pub(crate) async fn travel(&self) -> Result<(), Error> {
+    pub(crate) async fn travel(&self) -> Result<(), ServiceError> {
         self.world.pause(12).await;
         if self.strikes("throttled", 0.02) {
-            Err(Error::Unavailable("throttled".to_owned()))
+            Err(ServiceError::unavailable("throttled"))
         } else {
             Ok(())
         }
     }
 }
 
-impl Ambient for Process {
+impl Clock for Process {
     fn now(&self) -> Time {
         Time(self.world.now().0.saturating_add_signed(self.skew_ms))
     }
+}
 
-    fn random(&self) -> u128 {
+impl Random for Process {
+    fn bits(&self) -> u128 {
         self.world.state().rng.u128(..)
     }
 }
 
 #[async_trait]
 impl Invoker for Process {
-    async fn invoke(&self, job: &Job) -> Result<(), Error> {
+    async fn invoke(&self, job: &Job) -> Result<(), ServiceError> {
         self.travel().await?;
         let copies = 1 + usize::from(self.strikes("duplicate invocation", 0.1));
         for _ in (0..copies).filter(|_| !self.strikes("lost invocation", 0.08)) {
@@ -123,31 +133,34 @@ impl Invoker for Process {
 async fn run_worker(world: Arc<World>, payload: Json, longest_delay_ms: usize) {
     world.pause(longest_delay_ms).await;
     let (process, timeout) = (Process::new(&world, Role::Worker), world.state().worker_timeout);
-    let worker = Worker::new(process.store(), Arc::new(crate::agents::Outside(process.clone())));
+    let network = Arc::new(Network(process.clone()));
+    let ports =
+        WorkerPorts { backends: network.clone(), webhooks: network.clone(), notifier: network };
+    let worker = Worker::new(process.ports(), ports);
     let work = worker.handle(payload.parse().unwrap(), process.now() + timeout, "request");
     process.live(tokio::time::timeout(timeout, work)).await;
 }
 
 #[async_trait]
 impl Secrets for Process {
-    async fn get(&self, name: &str) -> Result<Option<String>, Error> {
+    async fn get(&self, name: &str) -> Result<Option<String>, ServiceError> {
         self.travel().await?;
-        Ok(name.split_once("/peers/").map(|(tenant, peer)| token(tenant, peer).reveal().to_owned()))
+        let state = &mut *self.world.state();
+        state.count("secret read");
+        match state.secrets_are_down {
+            true => Err(ServiceError::unavailable("down")),
+            false => Ok(state.secrets.get(name).cloned()),
+        }
     }
 
-    async fn get_many(&self, names: &[String]) -> Result<BTreeMap<String, Option<String>>, Error> {
+    async fn get_many(
+        &self,
+        names: &[String],
+    ) -> Result<BTreeMap<String, Option<String>>, ServiceError> {
         let mut values = BTreeMap::new();
         for name in names {
             values.insert(name.clone(), self.get(name).await?);
         }
         Ok(values)
-    }
-
-    async fn put(&self, _: &str, _: &str) -> Result<(), Error> {
-        unreachable!("no function writes a secret")
-    }
-
-    async fn delete(&self, _: &str) -> Result<(), Error> {
-        unreachable!("no function deletes a secret")
     }
 }

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use backends::Turn;
-use domain::approval::{Decision, Outcome};
+use domain::approval::{ApprovalState, Decision};
 use domain::delivery::{Delivery, Feed};
-use domain::history::readable;
-use domain::{Log, Owner, Phase, Shown, Task, TaskId};
+use domain::text::{Detail, parts_as_text};
+use domain::{Head, Log, Owner, Phase, TaskId, ViewOptions};
+use engine::ports::Turn;
+use engine::ports::table::Write;
+use engine::store::Stored;
 use protocol::{Dialect, Json, State, StreamEvent};
-use store::table::Write;
 
 use crate::agents::{Run, Stage};
 use crate::peers::Peer;
@@ -44,11 +45,11 @@ pub(crate) const MUST_OCCUR: [&str; 20] = [
 
 #[derive(Default)]
 pub(crate) struct Observations {
-    heads: BTreeMap<TaskId, Task>,
+    heads: BTreeMap<TaskId, Head>,
     /// The process that took each lease.
     holders: BTreeMap<u64, u64>,
     /// Every process that has ever held each task.
-    attendants: BTreeSet<(TaskId, u64)>,
+    past_holders: BTreeSet<(TaskId, u64)>,
     /// Each context's tasks in the order of their acceptance.
     accepted: BTreeMap<String, Vec<TaskId>>,
     told: Vec<(String, Option<u64>, StreamEvent)>,
@@ -96,7 +97,9 @@ pub(crate) fn watch_write(world: &World, writer: u64, writes: &[Write]) {
     let heads = writes
         .iter()
         .filter_map(|write| if let Write::Put(item, _) = write { Some(item) } else { None });
-    for task in heads.filter(|item| item.key.sk == "head").map(|item| item.parse::<Task>().unwrap())
+    for task in heads
+        .filter(|item| item.key.sk == "head")
+        .map(|item| item.parse::<Stored<Head>>().unwrap().0)
     {
         world.note(format!(
             "p{writer} {} {:?} {:?} lease={} cancel={}",
@@ -110,11 +113,11 @@ pub(crate) fn watch_write(world: &World, writer: u64, writes: &[Write]) {
         let seen = &mut state.seen;
         let claim = task.lease.filter(|lease| !seen.holders.contains_key(&lease.worker.0));
         let is_stale = claim.is_none()
-            && seen.attendants.contains(&(task.id, writer))
+            && seen.past_holders.contains(&(task.id, writer))
             && !seen.is_held_by(task.id, writer);
         if let Some(lease) = claim {
             seen.holders.insert(lease.worker.0, writer);
-            seen.attendants.insert((task.id, writer));
+            seen.past_holders.insert((task.id, writer));
         }
         state
             .require(!is_stale, || format!("p{writer} changed {} after losing its lease", task.id));
@@ -177,14 +180,14 @@ pub(crate) fn watch_start(world: &World, run: Run, turn: &Turn, owner: &Owner) -
 }
 
 pub(crate) async fn audit(world: &Arc<World>) {
-    let store = Process::new(world, Role::Operator).store();
+    let engine = Process::new(world, Role::Operator).engine();
     let heads: Vec<_> = world.state().seen.heads.values().cloned().collect();
     let mut logs = BTreeMap::new();
     for head in &heads {
-        let Ok(Some(log)) = store.load(&head.key()).await else {
+        let Ok(Some(log)) = engine.load(&head.key()).await else {
             return world.state().require(false, || format!("{} cannot be read", head.id));
         };
-        let webhooks = store.webhooks(&head.key()).await.unwrap();
+        let webhooks = engine.store.webhooks.of(&head.key()).await.unwrap();
         let state = &mut *world.state();
         audit_task(state, &log);
         webhooks.iter().for_each(|stored| audit_webhook(state, &log, stored.webhook.given_up));
@@ -196,16 +199,16 @@ pub(crate) async fn audit(world: &Arc<World>) {
     let Some(head) = heads.first() else { return };
     world.state().has_ended = true;
     tokio::time::sleep(head.visible_until() - world.now()).await;
-    let is_hidden = store.load_own(&head.owner, head.id).await.unwrap().is_none();
+    let is_hidden = engine.load_own(&head.owner, head.id).await.unwrap().is_none();
     let state = &mut *world.state();
     state.require(is_hidden, || format!("{} outlived its retention", head.id));
     state.count("expired task hidden");
 }
 
 /// The first peer of each tenant has `stream: "tokens"`, and the second the default.
-fn shown(log: &Log) -> Shown {
-    let has_tokens = log.task.owner.peer.as_str() == world::PEERS[0];
-    Shown::all(if has_tokens { Delivery::AllTokens } else { Delivery::Answer }, Dialect::V1)
+fn shown(log: &Log) -> ViewOptions {
+    let has_tokens = log.head.owner.peer.as_str() == world::PEERS[0];
+    ViewOptions::all(if has_tokens { Delivery::AllTokens } else { Delivery::Answer }, Dialect::V1)
 }
 
 fn updates(log: &Log, after: u64) -> impl Iterator<Item = (u64, StreamEvent)> {
@@ -213,7 +216,7 @@ fn updates(log: &Log, after: u64) -> impl Iterator<Item = (u64, StreamEvent)> {
 }
 
 fn audit_task(state: &mut world::State, log: &Log) {
-    let (task, view) = (&log.task, log.view(shown(log)));
+    let (task, view) = (&log.head, log.view(shown(log)));
     state.count(task.state.name());
     state.require(task.state.is_terminal() && task.phase == Phase::Settled, || {
         format!("{} never ended: {task:?}", task.id)
@@ -227,10 +230,16 @@ fn audit_task(state: &mut world::State, log: &Log) {
         format!("the log of {} does not end with its one terminal state", task.id)
     });
 
-    let output: String =
-        view.artifacts.iter().flatten().map(|artifact| readable(&artifact.parts)).collect();
+    let output: String = view
+        .artifacts
+        .iter()
+        .flatten()
+        .map(|artifact| parts_as_text(&artifact.parts, Detail::Data))
+        .collect();
     let sent = updates(log, 0).filter_map(|(_, event)| match event {
-        StreamEvent::ArtifactUpdate(update) => Some(readable(&update.artifact.parts)),
+        StreamEvent::ArtifactUpdate(update) => {
+            Some(parts_as_text(&update.artifact.parts, Detail::Data))
+        }
         _ => None,
     });
     let sent: Vec<_> = sent.collect();
@@ -261,8 +270,11 @@ fn audit_task(state: &mut world::State, log: &Log) {
     // A decision that was recorded may not have been delivered, but never the reverse.
     let mut recorded = log.approvals().into_iter().map(|approval| approval.outcome);
     for decision in delivered {
-        let outcome =
-            if decision == Decision::Approve { Outcome::Approved } else { Outcome::Denied };
+        let outcome = if decision == Decision::Approve {
+            ApprovalState::Approved
+        } else {
+            ApprovalState::Denied
+        };
         state.require(recorded.any(|it| it == outcome), || {
             format!("{} was told {decision:?} by nobody", task.id)
         });
@@ -274,7 +286,7 @@ fn audit_task(state: &mut world::State, log: &Log) {
 fn audit_webhook(state: &mut world::State, log: &Log, given_up: bool) {
     let is_status = |event: &StreamEvent| matches!(event, StreamEvent::StatusUpdate(_));
     let owed: Vec<_> = updates(log, 0).map(|(_, event)| event).filter(is_status).collect();
-    let pushed = state.seen.pushed.get(&log.task.id.to_string()).into_iter().flatten();
+    let pushed = state.seen.pushed.get(&log.head.id.to_string()).into_iter().flatten();
     let pushed: Vec<_> = pushed
         .filter_map(|body| StreamEvent::parse(body.as_str()).ok())
         .filter(is_status)
@@ -289,7 +301,7 @@ fn audit_webhook(state: &mut world::State, log: &Log, given_up: bool) {
     };
     let (arrived, owed) = (firsts(&pushed), firsts(&owed));
     state.require(if given_up { owed.starts_with(&arrived) } else { owed == arrived }, || {
-        format!("the webhook of {} got {arrived:?}", log.task.id)
+        format!("the webhook of {} got {arrived:?}", log.head.id)
     });
     state.count(if given_up { "webhook given up" } else { "webhook served" });
 }
@@ -305,7 +317,7 @@ fn audit_readers(state: &mut world::State, logs: &BTreeMap<String, Log>) {
         let Some(log) = logs.get(id) else {
             return state.require(false, || format!("{id} was accepted and lost"));
         };
-        let owner = &log.task.owner;
+        let owner = &log.head.owner;
         state.require(reader == format!("{}/{}", owner.tenant, owner.peer), || {
             format!("{reader} saw {id}")
         });

@@ -8,8 +8,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use domain::Time;
 use domain::rate::Window;
-use store::Error;
-use store::table::{Expect, Item, Key, Range, Search, Table, Tally, Write};
+use engine::ServiceError;
+use engine::ports::table::{Condition, Item, ItemKey, Range, Search, Table, WindowUpdate, Write};
 
 use crate::process::Process;
 use crate::promises;
@@ -17,12 +17,12 @@ use crate::world::World;
 
 #[derive(Default)]
 pub(crate) struct Items {
-    pub(crate) items: BTreeMap<Key, Item>,
-    in_transaction: BTreeSet<Key>,
+    pub(crate) items: BTreeMap<ItemKey, Item>,
+    in_transaction: BTreeSet<ItemKey>,
     /// Each item's versions, with the time from which the indexes show them.
-    indexed: BTreeMap<Key, Vec<(Time, Option<Item>)>>,
-    windows: BTreeMap<Key, Window>,
-    sets: BTreeMap<Key, BTreeSet<String>>,
+    indexed: BTreeMap<ItemKey, Vec<(Time, Option<Item>)>>,
+    windows: BTreeMap<ItemKey, Window>,
+    sets: BTreeMap<ItemKey, BTreeSet<String>>,
 }
 
 impl Items {
@@ -47,24 +47,24 @@ impl Items {
     }
 }
 
-fn target(write: &Write) -> (&Key, Expect) {
+fn target(write: &Write) -> (&ItemKey, Condition) {
     match write {
-        Write::Put(item, expect) => (&item.key, *expect),
-        Write::Delete(key, expect) => (key, *expect),
+        Write::Put(item, condition) => (&item.key, *condition),
+        Write::Delete(key, condition) => (key, *condition),
     }
 }
 
-async fn apply(world: Arc<World>, writer: u64, mut writes: Vec<Write>) -> Result<(), Error> {
+async fn apply(world: Arc<World>, writer: u64, mut writes: Vec<Write>) -> Result<(), ServiceError> {
     let keys: Vec<_> = writes.iter().map(|write| target(write).0.clone()).collect();
     {
         let state = &mut *world.state();
-        let holds = |(key, expect): (&Key, Expect)| {
-            let found = Expect::from(state.table.items.get(key).map(|item| item.stamp));
+        let holds = |(key, condition): (&ItemKey, Condition)| {
+            let found = Condition::from(state.table.items.get(key).map(|item| item.write));
             !state.table.in_transaction.contains(key)
-                && (expect == Expect::Anything || expect == found)
+                && (condition == Condition::None || condition == found)
         };
         if !writes.iter().map(target).all(holds) {
-            return Err(Error::Conflict);
+            return Err(ServiceError::Conflict);
         }
         state.table.in_transaction.extend(keys.iter().cloned());
         state.rng.shuffle(&mut writes);
@@ -93,7 +93,7 @@ async fn apply(world: Arc<World>, writer: u64, mut writes: Vec<Write>) -> Result
 
 #[async_trait]
 impl Table for Process {
-    async fn get(&self, key: &Key) -> Result<Option<Item>, Error> {
+    async fn get(&self, key: &ItemKey) -> Result<Option<Item>, ServiceError> {
         self.travel().await?;
         while self.world.state().table.in_transaction.contains(key) {
             self.world.pause(3).await;
@@ -101,9 +101,9 @@ impl Table for Process {
         Ok(self.world.state().table.items.get(key).cloned())
     }
 
-    async fn range(&self, range: &Range) -> Result<Vec<Item>, Error> {
+    async fn range(&self, range: &Range) -> Result<Vec<Item>, ServiceError> {
         self.travel().await?;
-        let key = |sk: &String| Key { pk: range.pk.clone(), sk: sk.clone() };
+        let key = |sk: &String| ItemKey { pk: range.pk.clone(), sk: sk.clone() };
         let mut items: Vec<_> = self
             .world
             .state()
@@ -120,12 +120,12 @@ impl Table for Process {
         Ok(items)
     }
 
-    async fn write(&self, writes: Vec<Write>) -> Result<(), Error> {
-        let timed_out = || Err(Error::Unavailable("timed out".to_owned()));
+    async fn write(&self, writes: Vec<Write>) -> Result<(), ServiceError> {
+        let timed_out = || Err(ServiceError::unavailable("timed out"));
         self.hazard("crash before a write").await;
         self.travel().await?;
         if writes.len() > 1 && self.strikes("transaction conflict", 0.04) {
-            return Err(Error::Conflict);
+            return Err(ServiceError::Conflict);
         }
         let (world, id) = (self.world.clone(), self.id);
         if self.strikes("write lands after its time-out", 0.02) {
@@ -143,13 +143,13 @@ impl Table for Process {
         }
         // The SDK's own retry of a write that did succeed fails its condition.
         if self.strikes("write succeeds but reports a conflict", 0.02) {
-            Err(Error::Conflict)
+            Err(ServiceError::Conflict)
         } else {
             outcome
         }
     }
 
-    async fn due(&self, shard: &str, until: Time) -> Result<Vec<(Key, Time)>, Error> {
+    async fn due(&self, shard: &str, until: Time) -> Result<Vec<(ItemKey, Time)>, ServiceError> {
         self.travel().await?;
         let state = self.world.state();
         let due = state.table.index(self.world.now()).filter_map(|item| {
@@ -161,7 +161,7 @@ impl Table for Process {
         Ok(due.collect())
     }
 
-    async fn search(&self, search: &Search, limit: usize) -> Result<Vec<String>, Error> {
+    async fn search(&self, search: &Search, limit: usize) -> Result<Vec<String>, ServiceError> {
         self.travel().await?;
         Ok(self
             .world
@@ -173,29 +173,29 @@ impl Table for Process {
             .collect())
     }
 
-    async fn count(&self, search: &Search) -> Result<usize, Error> {
+    async fn count(&self, search: &Search) -> Result<usize, ServiceError> {
         Ok(self.search(search, usize::MAX).await?.len())
     }
 
-    async fn tally(&self, tally: &Tally) -> Result<(bool, Window), Error> {
+    async fn update_window(&self, change: &WindowUpdate) -> Result<(bool, Window), ServiceError> {
         self.travel().await?;
         let mut state = self.world.state();
-        let window = state.table.windows.entry(tally.key.clone()).or_default();
-        let fits = window.total <= tally.max_total;
+        let window = state.table.windows.entry(change.key.clone()).or_default();
+        let fits = window.total <= change.max_total;
         if fits {
-            window.total += tally.calls;
-            window.marks.insert(tally.second, window.total);
-            window.marks.retain(|second, _| !tally.spent_marks.contains(second));
+            window.total += change.calls;
+            window.marks.insert(change.second, window.total);
+            window.marks.retain(|second, _| !change.spent_marks.contains(second));
         }
         Ok((fits, window.clone()))
     }
 
-    async fn join(
+    async fn add_member(
         &self,
-        key: &Key,
+        key: &ItemKey,
         member: &str,
         capacity: usize,
-    ) -> Result<Option<Vec<String>>, Error> {
+    ) -> Result<Option<Vec<String>>, ServiceError> {
         self.travel().await?;
         let mut state = self.world.state();
         let set = state.table.sets.entry(key.clone()).or_default();
@@ -206,7 +206,11 @@ impl Table for Process {
         Ok(None)
     }
 
-    async fn leave(&self, key: &Key, members: Vec<String>) -> Result<(), Error> {
+    async fn remove_members(
+        &self,
+        key: &ItemKey,
+        members: Vec<String>,
+    ) -> Result<(), ServiceError> {
         self.travel().await?;
         self.world
             .state()

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use domain::config::{Agent, Backend, Peer, PeerSettings, Stream, TenantConfig};
+use domain::config::{Agent, BackendConfig, Peer, PeerSettings, StreamSetting, TenantConfig};
 use domain::token::Token;
-use domain::{PeerName, Stamp, Tenant, Time};
+use domain::{Epoch, PeerName, Tenant, Time};
+use engine::ports::token_secret;
 use fastrand::Rng;
 use tokio::time::Instant;
 
@@ -34,6 +35,8 @@ pub(crate) struct State {
     pub(crate) worker_timeout: Duration,
     pub(crate) processes: u64,
     pub(crate) table: table::Items,
+    pub(crate) secrets: BTreeMap<String, String>,
+    pub(crate) secrets_are_down: bool,
     pub(crate) runs: Vec<agents::Run>,
     pub(crate) seen: promises::Observations,
     pub(crate) broken: Vec<String>,
@@ -56,6 +59,8 @@ impl World {
             rng,
             processes: 0,
             table: table::Items::default(),
+            secrets: BTreeMap::new(),
+            secrets_are_down: false,
             runs: Vec::new(),
             seen: promises::Observations::default(),
             broken: Vec::new(),
@@ -63,9 +68,9 @@ impl World {
             tally: BTreeMap::new(),
         };
         let world = Arc::new(Self { began: Instant::now(), state: Mutex::new(state) });
-        let store = Process::new(&world, Role::Operator).store();
+        let engine = Process::new(&world, Role::Operator).engine();
         for tenant in TENANTS.map(|name| name.parse::<Tenant>().unwrap()) {
-            store.put_tenant(&tenant, &world.config()).await.unwrap();
+            engine.store.configs.put(&tenant, &world.config()).await.unwrap();
             for name in PEERS.map(|name| name.parse::<PeerName>().unwrap()) {
                 let all = || AGENTS.iter().map(|id| id.parse().unwrap());
                 let settings = PeerSettings {
@@ -74,10 +79,21 @@ impl World {
                     agents: all().collect(),
                     may_approve: all().filter(|_| name.as_str() == PEERS[0]).collect(),
                     webhooks: [WEBHOOK_ORIGIN.to_owned()].into(),
-                    stream: if name.as_str() == PEERS[0] { Stream::Tokens } else { Stream::Answer },
+                    stream: if name.as_str() == PEERS[0] {
+                        StreamSetting::Tokens
+                    } else {
+                        StreamSetting::Answer
+                    },
                     ..PeerSettings::default()
                 };
-                store.put_peer(&tenant, &Peer { name, epoch: Stamp(1), settings }).await.unwrap();
+                let token = token(tenant.as_str(), name.as_str()).reveal().to_owned();
+                world.state().secrets.insert(token_secret(&tenant, &name), token);
+                engine
+                    .store
+                    .peers
+                    .put(&tenant, &Peer { name, epoch: Epoch(1), settings })
+                    .await
+                    .unwrap();
             }
         }
         world
@@ -86,8 +102,8 @@ impl World {
     fn config(&self) -> TenantConfig {
         let url = || "https://agent.example".parse().unwrap();
         let backends = [
-            Backend::Hermes { url: url(), model: None, instructions: None },
-            Backend::OpenAi {
+            BackendConfig::Hermes { url: url(), model: None, instructions: None },
+            BackendConfig::OpenAi {
                 body: Default::default(),
                 forward: Default::default(),
                 url: url(),
@@ -95,7 +111,7 @@ impl World {
                 instructions: None,
                 images: false,
             },
-            Backend::LangGraph {
+            BackendConfig::LangGraph {
                 url: url(),
                 assistant: "a".to_owned(),
                 images: false,
@@ -156,8 +172,8 @@ impl World {
         while !self.state().has_ended {
             tokio::time::sleep(Duration::from_secs(60)).await;
             let process = Process::new(&self, Role::Sweeper);
-            let store = process.store();
-            process.live(async move { sweeper::sweep(&store).await }).await;
+            let engine = process.engine();
+            process.live(async move { engine.sweep().await }).await;
         }
     }
 }

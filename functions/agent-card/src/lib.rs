@@ -1,15 +1,15 @@
 //! Serves the public Agent Cards. It reads the configuration and nothing else.
 
 use domain::{Scope, card};
+use engine::Engine;
 use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, ALLOW, CACHE_CONTROL, CONTENT_TYPE, ETAG};
 use http::{HeaderValue, Method, Response, StatusCode};
-use runtime::Request;
+use runtime::HttpRequest;
 use serde_json::json;
-use store::Store;
 
 const FILES: [&str; 2] = ["/.well-known/agent-card.json", "/.well-known/agent.json"];
 
-pub async fn handle(store: &Store, request: &Request) -> Response<String> {
+pub async fn handle(engine: &Engine, request: &HttpRequest) -> Response<String> {
     let missing = || refusal(StatusCode::NOT_FOUND, "No Agent Card here");
     let Some((scope, _)) = Scope::split(&request.path).filter(|(_, file)| FILES.contains(file))
     else {
@@ -20,8 +20,8 @@ pub async fn handle(store: &Store, request: &Request) -> Response<String> {
         response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
         return response;
     }
-    let config = match store.tenant(&scope.tenant, 0).await {
-        Ok(config) => config.filter(|config| config.enabled),
+    let config = match engine.enabled_config(&scope.tenant).await {
+        Ok(config) => config,
         Err(error) => {
             tracing::error!(%error, request = request.id, tenant = %scope.tenant, "the store failed");
             return refusal(

@@ -1,12 +1,13 @@
+use engine::Engine;
 use lambda_http::{Request, service_fn};
 use runtime::{Environment, Error};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Error> {
-    let store = &Environment::load()?.store();
-    runtime::warm_up(store).await;
+    let engine = &Engine::new(Environment::load()?.ports());
+    runtime::warm_up(engine).await;
     lambda_http::run(service_fn(|request: Request| async move {
-        Ok::<_, Error>(a2a_gateway_agent_card::handle(store, &request.into()).await)
+        Ok::<_, Error>(a2a_gateway_agent_card::handle(engine, &request.into()).await)
     }))
     .await
 }

@@ -1,113 +1,106 @@
-//! The A2A endpoint: authenticates a peer, stores its task, wakes the worker and follows the log.
-//!
-//! The [`bindings`] are shells that decode into one set of [`operations`].
+//! The A2A endpoint over HTTP: finds the binding, reads the headers and has the engine check the
+//! token. The [`bindings`] then decode operations for the engine and encode their outcomes.
 
-mod auth;
 mod bindings;
-mod call;
-mod operations;
 mod response;
 
 use std::sync::Arc;
 
 use domain::Scope;
-use domain::limits::REQUEST_BYTES;
+use domain::delivery::TOKENS_EXTENSION;
+use domain::limits::{HOPS_HEADER, REQUEST_BYTES};
 use domain::token::Token;
-use http::Method;
+use engine::Engine;
+use engine::operations::{PeerRequest, RequestOptions};
+use http::{HeaderValue, Method};
 use protocol::{Error, ErrorKind};
-use runtime::Request;
-use store::Store;
+use runtime::HttpRequest;
 use tracing::Instrument;
 use tracing::field::Empty;
 
-pub use response::Response;
+pub use crate::response::Response;
 
 use crate::bindings::{http_json, json_rpc};
-use crate::call::Call;
 
-pub struct Ingress {
-    pub store: Store,
-    tokens: auth::Tokens,
+/// In 1.0 and in 0.3.
+const EXTENSION_HEADERS: [&str; 2] = ["a2a-extensions", "x-a2a-extensions"];
+/// Windows editors put one at the start of a file that is then sent as it is.
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// Answers a request to `[/t/{tenant}][/agents/{id}]/a2a/v1`.
+pub async fn handle(engine: Arc<Engine>, http: HttpRequest) -> Response {
+    let span =
+        tracing::info_span!("call", request = http.id, tenant = Empty, peer = Empty, task = Empty);
+    let asks_for_tokens = asks_for_tokens(&http);
+    let mut response = route(engine, http).instrument(span.clone()).await;
+    // The extension's name in the reply says that it is in use (spec §4.6.3).
+    for name in EXTENSION_HEADERS.into_iter().filter(|_| asks_for_tokens) {
+        response.headers_mut().insert(name, HeaderValue::from_static(TOKENS_EXTENSION));
+    }
+    span.in_scope(|| tracing::info!(status = response.status().as_u16(), "answered"));
+    response
 }
 
-impl Ingress {
-    pub fn new(store: Store) -> Arc<Self> {
-        Arc::new(Self { store, tokens: auth::Tokens::default() })
+/// The endpoint itself is JSON-RPC, and the paths below it are HTTP+JSON.
+async fn route(engine: Arc<Engine>, mut http: HttpRequest) -> Response {
+    let endpoint = Scope::split(&http.path).and_then(|(scope, path)| {
+        let rest =
+            path.strip_prefix("/a2a/v1").filter(|it| it.is_empty() || it.starts_with('/'))?;
+        Some((scope, rest.trim_matches('/').to_owned()))
+    });
+    let Some((scope, rest)) = endpoint else {
+        return http_json::refuse(&ErrorKind::NoSuchPath.because("The endpoint is /a2a/v1"), &http);
+    };
+    if rest.is_empty() && http.method != Method::POST {
+        return json_rpc::refuse(&ErrorKind::WrongHttpMethod.because("Use POST"));
     }
-
-    pub async fn handle(self: Arc<Self>, request: Request) -> Response {
-        let span = tracing::info_span!(
-            "call",
-            request = request.id,
-            tenant = Empty,
-            peer = Empty,
-            task = Empty
-        );
-        let asks_for_tokens = call::asks_for_tokens(&request);
-        let mut response = self.route(request).instrument(span.clone()).await;
-        // The extension's name in the reply says that it is in use (spec §4.6.3).
-        for name in call::EXTENSION_HEADERS.into_iter().filter(|_| asks_for_tokens) {
-            response
-                .headers_mut()
-                .insert(name, http::HeaderValue::from_static(domain::delivery::TOKENS_EXTENSION));
-        }
-        span.in_scope(|| tracing::info!(status = response.status().as_u16(), "answered"));
-        response
+    let request = authenticate(engine, scope, &http).await;
+    if http.body.starts_with(BYTE_ORDER_MARK) {
+        http.body = http.body.slice(BYTE_ORDER_MARK.len()..);
     }
-
-    async fn route(self: Arc<Self>, request: Request) -> Response {
-        let endpoint = Scope::split(&request.path).and_then(|(scope, path)| {
-            let rest = path
-                .strip_prefix("/a2a/v1")
-                .filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
-            Some((scope, rest.trim_matches('/').to_owned()))
-        });
-        let media_type = http_json::media_type(&request);
-        match endpoint {
-            None => http_json::refuse(
-                &ErrorKind::NoSuchPath.because("The endpoint is /a2a/v1"),
-                media_type,
-            ),
-            Some((_, rest)) if rest.is_empty() && request.method != Method::POST => {
-                json_rpc::refuse(&ErrorKind::WrongHttpMethod.because("Use POST"))
-            }
-            Some((scope, rest)) => match (self.let_in(scope, request).await, rest.is_empty()) {
-                (Ok(call), true) => json_rpc::serve(call).await,
-                (Ok(call), false) => http_json::serve(call, &rest).await,
-                (Err(error), true) => json_rpc::refuse(&error),
-                (Err(error), false) => http_json::refuse(&error, media_type),
-            },
-        }
+    match (request, rest.is_empty()) {
+        (Ok(request), true) => json_rpc::serve(request, http).await,
+        (Ok(request), false) => http_json::serve(request, &http, &rest).await,
+        (Err(error), true) => json_rpc::refuse(&error),
+        (Err(error), false) => http_json::refuse(&error, &http),
     }
+}
 
-    async fn let_in(self: Arc<Self>, scope: Scope, mut request: Request) -> Result<Call, Error> {
-        let span = tracing::Span::current();
-        span.record("tenant", scope.tenant.as_str());
-        let bearer = request.header("authorization").and_then(|value| value.trim().split_once(' '));
-        let token = bearer
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .map(|(_, token)| Token::new(token));
-        let token = token.filter(|token| token.weakness().is_none()).ok_or_else(auth::refusal)?;
-        let config = self.store.tenant(&scope.tenant, 0).await?;
-        let config = config.filter(|config| config.enabled).ok_or_else(auth::refusal)?;
-        let peer = self.tokens.authenticate(&self.store, &scope.tenant, token).await?;
-        span.record("peer", peer.name.as_str());
-        // The peer may have been read after an apply that the cached tenant is from before.
-        let config = match config.revision < peer.settings.revision {
-            true => {
-                self.store.tenant(&scope.tenant, peer.settings.revision).await?.unwrap_or(config)
-            }
-            false => config,
-        };
-
-        if request.body.len() > REQUEST_BYTES {
-            return Err(ErrorKind::TooLarge.because("The request body exceeds the 1 MiB limit"));
-        }
-        // Windows editors put one at the start of a file that is then sent as it is.
-        const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-        if request.body.starts_with(BYTE_ORDER_MARK) {
-            request.body = request.body.slice(BYTE_ORDER_MARK.len()..);
-        }
-        Ok(Call { received: self.store.now(), ingress: self, request, scope, config, peer, span })
+async fn authenticate(
+    engine: Arc<Engine>,
+    scope: Scope,
+    http: &HttpRequest,
+) -> Result<Arc<PeerRequest>, Error> {
+    let bearer = http.header("authorization").and_then(|value| value.trim().split_once(' '));
+    let token = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let peer = engine.authenticate(&scope.tenant, token.map(|it| Token::new(it.1))).await?;
+    if http.body.len() > REQUEST_BYTES {
+        return Err(ErrorKind::TooLarge.because("The request body exceeds the 1 MiB limit"));
     }
+    Ok(PeerRequest::new(engine, peer, scope.agent, options(http)))
+}
+
+fn options(http: &HttpRequest) -> RequestOptions {
+    let last_event = http.header("last-event-id").filter(|id| !id.is_empty()).map(str::parse);
+    let malformed = |_| Error::invalid("Last-Event-ID", "expected the id of an event");
+    RequestOptions {
+        names_version: bindings::version(http) != Ok(None),
+        asks_for_tokens: asks_for_tokens(http),
+        resumes_after: last_event.transpose().map_err(malformed),
+        hops: http.header(HOPS_HEADER).map_or(0, |hops| hops.parse().unwrap_or(u8::MAX)),
+        traceparent: http.header("traceparent").filter(|it| is_traceparent(it)).map(str::to_owned),
+        deadline: http.deadline,
+    }
+}
+
+fn asks_for_tokens(http: &HttpRequest) -> bool {
+    let values = EXTENSION_HEADERS.iter().flat_map(|name| http.headers.get_all(*name));
+    let lists = values.filter_map(|value| value.to_str().ok());
+    lists.flat_map(|list| list.split(',')).any(|uri| uri.trim() == TOKENS_EXTENSION)
+}
+
+/// W3C Trace Context: version, trace id, parent id and flags, in lower-case hex.
+fn is_traceparent(value: &str) -> bool {
+    value.split('-').map(str::len).eq([2, 32, 16, 2])
+        && value.bytes().all(|byte| b"0123456789abcdef-".contains(&byte))
 }

@@ -1,6 +1,8 @@
 use std::convert::Infallible;
+use std::sync::Arc;
 
-use a2a_gateway_ingress::Ingress;
+use engine::Engine;
+use engine::ports::Ports;
 use futures_util::StreamExt;
 use http_body::Frame;
 use http_body_util::StreamBody;
@@ -9,10 +11,12 @@ use runtime::{Environment, Error};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Error> {
-    let ingress = &Ingress::new(Environment::load()?.store());
-    tokio::join!(runtime::warm_up(&ingress.store), ingress.store.secrets.connect());
+    let environment = Environment::load()?;
+    let (secrets, invoker) = (environment.secrets(), environment.invoker());
+    let engine = &Arc::new(Engine::new(Ports { secrets, invoker, ..environment.ports() }));
+    runtime::warm_up(engine).await;
     lambda_http::run_with_streaming_response(service_fn(|request: Request| async move {
-        let response = ingress.clone().handle(request.into()).await;
+        let response = a2a_gateway_ingress::handle(engine.clone(), request.into()).await;
         // The runtime would write a stream's error into the body, so the body has none.
         Ok::<_, Error>(
             response.map(|body| {

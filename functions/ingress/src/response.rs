@@ -1,21 +1,18 @@
 //! Streamed HTTP responses. None has an empty body, which API Gateway's streaming can hang on.
 
 use std::future::ready;
-use std::time::Duration;
 
 use async_stream::stream;
 use bytes::Bytes;
+use domain::limits::KEEP_ALIVE;
+use engine::operations::PeerRequest;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, Stream, StreamExt};
 use http::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, StatusCode};
 use tokio::time::timeout;
 
-use crate::call::Call;
-
-/// The Python clients give up after 5 s of silence.
-pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(2);
-
+/// A response whose body comes as it is made.
 pub type Response = http::Response<BoxStream<'static, Bytes>>;
 
 /// A JSON body with its status.
@@ -46,12 +43,12 @@ impl Document {
 
 /// Sends the document as it is if it comes soon, and otherwise after white space and with a 200.
 pub(crate) async fn when_ready(
-    call: &Call,
+    request: &PeerRequest,
     media_type: &'static str,
     document: impl Future<Output = Document> + Send + 'static,
 ) -> Response {
-    let mut document = tracing::Instrument::instrument(document, call.span.clone()).boxed();
-    match timeout(call.received + KEEP_ALIVE - call.store().now(), &mut document).await {
+    let mut document = tracing::Instrument::in_current_span(document).boxed();
+    match timeout(KEEP_ALIVE.saturating_sub(request.age()), &mut document).await {
         Ok(document) => document.send(media_type),
         Err(_) => {
             let body = document.map(|document| document.body.into()).into_stream();

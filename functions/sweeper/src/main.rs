@@ -1,3 +1,7 @@
+//! Each minute, wakes the worker for whatever is overdue.
+
+use engine::Engine;
+use engine::ports::Ports;
 use lambda_runtime::{LambdaEvent, service_fn};
 use runtime::{Environment, Error};
 use serde::de::IgnoredAny;
@@ -5,9 +9,10 @@ use serde_json::json;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Error> {
-    let store = &Environment::load()?.store();
+    let environment = Environment::load()?;
+    let engine = &Engine::new(Ports { invoker: environment.invoker(), ..environment.ports() });
     lambda_runtime::run(service_fn(|_: LambdaEvent<IgnoredAny>| async move {
-        Ok::<_, Error>(json!({ "overdue": a2a_gateway_sweeper::sweep(store).await? }))
+        Ok::<_, Error>(json!({ "overdue": engine.sweep().await? }))
     }))
     .await
 }

@@ -1,18 +1,29 @@
+//! Gives each job that it is invoked with to the engine's worker.
+
 use std::sync::Arc;
 
-use a2a_gateway_worker::{Network, Worker};
+use aws::SnsNotifier;
+use backends::{AllBackends, HttpWebhookClient};
+use engine::ports::{Job, Notifier, Ports, Unused, WorkerPorts};
+use engine::worker::Worker;
 use lambda_runtime::{LambdaEvent, service_fn};
 use runtime::{Environment, Error};
-use store::Job;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Error> {
     let environment = Environment::load()?;
-    let topic = std::env::var("A2A_GATEWAY_TOPIC_ARN").ok();
-    let network =
-        Network::new(Some(environment.aws.clone()))?.announcing_to(topic, &environment.stack);
-    let worker = &Worker::new(environment.store(), Arc::new(network));
-    tokio::join!(runtime::warm_up(&worker.store), worker.store.secrets.connect());
+    let (secrets, invoker) = (environment.secrets(), environment.invoker());
+    let ports = Ports { secrets, invoker, ..environment.ports() };
+    let Environment { stack, aws } = environment;
+    let notifier: Arc<dyn Notifier> = match std::env::var("A2A_GATEWAY_TOPIC_ARN") {
+        Ok(topic_arn) => Arc::new(SnsNotifier { config: aws.clone(), topic_arn, stack }),
+        Err(_) => Arc::new(Unused),
+    };
+    let backends = Arc::new(AllBackends::new(async { aws })?);
+    let webhooks = Arc::new(HttpWebhookClient::default());
+    let worker = &Worker::new(ports, WorkerPorts { backends, webhooks, notifier });
+
+    runtime::warm_up(&worker.engine).await;
     lambda_runtime::run(service_fn(|event: LambdaEvent<Job>| async move {
         let deadline = runtime::deadline(&event.context);
         Ok::<_, Error>(worker.handle(event.payload, deadline, &event.context.request_id).await?)

@@ -21,7 +21,7 @@ Exit codes: 0 success, 1 failure (also a failed task or check), 2 wrong usage.";
 #[command(name = "a2a-gateway", version, after_help = EXAMPLES)]
 pub(crate) struct Args {
     #[command(flatten)]
-    pub(crate) place: Place,
+    pub(crate) target: TargetArgs,
     /// Print JSON
     #[arg(long, global = true, help_heading = "Output")]
     pub(crate) json: bool,
@@ -31,7 +31,7 @@ pub(crate) struct Args {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Which gateway")]
-pub(crate) struct Place {
+pub(crate) struct TargetArgs {
     /// A deployed stack, reached with the standard AWS settings
     #[arg(long, global = true, value_name = "NAME", conflicts_with = "data_dir")]
     pub(crate) stack: Option<String>,
@@ -43,7 +43,7 @@ pub(crate) struct Place {
     pub(crate) tenant: Tenant,
 }
 
-impl Place {
+impl TargetArgs {
     pub(crate) fn data_dir(&self) -> PathBuf {
         self.data_dir.clone().unwrap_or_else(|| ".a2a-gateway".into())
     }

@@ -5,7 +5,6 @@ mod commands;
 mod config;
 mod console;
 mod dev;
-mod operator;
 mod target;
 mod terminal;
 mod views;
@@ -32,12 +31,12 @@ async fn main() -> ExitCode {
     }
 }
 
-async fn run(Args { place, json, command }: Args) -> Result<()> {
+async fn run(Args { target, json, command }: Args) -> Result<()> {
     let out = Output { json };
     match command {
-        Command::Dev(options) => dev::run(&place, &options).await,
+        Command::Dev(options) => dev::run(&target, &options).await,
         Command::Init { file } => files::init(&file, out),
-        Command::Check { .. } if place.stack.is_some() => args::misuse(
+        Command::Check { .. } if target.stack.is_some() => args::misuse(
             "`check` reads only the file; to check it against a stack, use `apply FILE --dry-run`",
         ),
         Command::Check { file } => files::check(&file, out),
@@ -49,15 +48,15 @@ async fn run(Args { place, json, command }: Args) -> Result<()> {
             terminal::print(&String::from_utf8(script)?);
             Ok(())
         }
-        Command::Send(options) => send::run(&place, options, out).await,
-        Command::Operator(command) => operate(Target::open(&place).await?, command, out).await,
+        Command::Send(options) => send::run(&target, options, out).await,
+        Command::Operator(command) => operate(Target::open(&target).await?, command, out).await,
     }
 }
 
 async fn operate(target: Target, command: OperatorCommand, out: Output) -> Result<()> {
     // A mistyped tenant must not look like an empty one.
     if !matches!(command, OperatorCommand::Apply { .. } | OperatorCommand::Tenant(_)) {
-        target.config().await?;
+        target.operator.config().await?;
     }
     match command {
         OperatorCommand::Apply { file, dry_run } => apply::run(&target, &file, dry_run, out).await,

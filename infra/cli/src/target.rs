@@ -5,20 +5,22 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
+use aws::{Dynamo, LambdaInvoker, SdkConfig, SecretsManager};
+use aws_config::BehaviorVersion;
 use aws_config::retry::RetryConfig;
-use aws_config::{BehaviorVersion, Region, SdkConfig};
-use aws_sdk_lambda::config::{Credentials, SharedCredentialsProvider};
 use aws_sdk_lambda::error::ProvideErrorMetadata;
-use domain::config::{Peer, TenantConfig, is_loopback};
-use domain::token::{PeerSecret, Token};
-use domain::{PeerName, Scope, Tenant};
+use backends::AllBackends;
+use domain::Scope;
+use domain::config::{TenantConfig, is_loopback};
+use engine::Engine;
+use engine::control::Operator;
+use engine::ports::{Ports, SecretWriter, Secrets};
+use runtime::SecretsFile;
 use serde::{Deserialize, Serialize};
-use store::secrets::{SecretsFile, SecretsManager, peer_secret};
-use store::{Dynamo, LambdaInvoker, Secrets, Store, System};
 
-use crate::args::Place;
-use crate::terminal;
+use crate::args::TargetArgs;
+use crate::terminal::TerminalProgress;
 
 pub(crate) const DEV_STACK: &str = "dev";
 
@@ -39,13 +41,7 @@ impl DevAccess {
     }
 
     pub(crate) fn aws(&self) -> SdkConfig {
-        let credentials = Credentials::new(&self.key, "unused", None, None, "dev");
-        SdkConfig::builder()
-            .behavior_version(BehaviorVersion::latest())
-            .region(Region::new("us-east-1"))
-            .credentials_provider(SharedCredentialsProvider::new(credentials))
-            .endpoint_url(&self.endpoint)
-            .build()
+        aws::emulator_config(&self.endpoint, &self.key)
     }
 }
 
@@ -59,16 +55,15 @@ pub(crate) struct Deployment {
 }
 
 pub(crate) struct Target {
-    pub(crate) store: Store,
-    pub(crate) tenant: Tenant,
+    pub(crate) operator: Operator,
     pub(crate) lambda: aws_sdk_lambda::Client,
     pub(crate) stack: String,
     pub(crate) deployment: Deployment,
 }
 
 impl Target {
-    pub(crate) async fn open(place: &Place) -> Result<Self> {
-        let folder = place.data_dir();
+    pub(crate) async fn open(args: &TargetArgs) -> Result<Self> {
+        let folder = args.data_dir();
         let no_dev = || {
             format!(
                 "no `a2a-gateway dev` is running in {}; start one, or use --stack NAME",
@@ -78,7 +73,7 @@ impl Target {
         // An apply of many peers runs into Secrets Manager's quota of 50 writes a second.
         let retries =
             RetryConfig::adaptive().with_max_attempts(8).with_max_backoff(Duration::from_secs(2));
-        let (stack, aws) = match &place.stack {
+        let (stack, aws) = match &args.stack {
             Some(stack) => (
                 stack.as_str(),
                 aws_config::defaults(BehaviorVersion::latest()).retry_config(retries).load().await,
@@ -100,11 +95,11 @@ impl Target {
             .send()
             .await;
         let worker = worker.map_err(|error| match error.code() {
-            _ if place.stack.is_none() => anyhow!(no_dev()),
+            _ if args.stack.is_none() => anyhow!(no_dev()),
             Some("ResourceNotFoundException") => {
                 anyhow!("there is no stack {stack} in {region}; check --stack and AWS_REGION")
             }
-            _ => anyhow!(store::Error::of_call("GetFunctionConfiguration", &error))
+            _ => anyhow!(aws::call_failed("GetFunctionConfiguration", error))
                 .context("cannot reach the stack; check your AWS credentials"),
         })?;
 
@@ -119,91 +114,31 @@ impl Target {
                 .collect(),
             on_aws: !endpoint.is_some_and(|url| is_loopback(&url)),
         };
-        let secrets: Arc<dyn Secrets> = match place.stack {
-            Some(_) => Arc::new(SecretsManager::new(
-                &aws,
-                stack,
-                deployment.setting("KMS_KEY").map(str::to_owned),
-            )),
-            None => Arc::new(DevAccess::secrets(&folder)),
+        let (reader, writer) = match args.stack {
+            Some(_) => {
+                let kms_key = deployment.setting("KMS_KEY").map(str::to_owned);
+                both_ports(SecretsManager::new(&aws, stack).with_kms_key(kms_key))
+            }
+            None => both_ports(DevAccess::secrets(&folder)),
         };
-        let (table, invoker) =
-            (Arc::new(Dynamo::new(&aws, stack)), Arc::new(LambdaInvoker::new(&aws, stack)));
-        let store = Store::new(table, secrets, invoker, Arc::new(System));
-        Ok(Self {
-            store,
-            tenant: place.tenant.clone(),
-            lambda,
-            stack: stack.to_owned(),
-            deployment,
-        })
-    }
-
-    pub(crate) async fn config(&self) -> Result<Arc<TenantConfig>> {
-        let config = self.store.tenant(&self.tenant, u64::MAX).await?;
-        config.with_context(|| {
-            format!(
-                "tenant {} does not exist; see `tenant list`, or add it with `apply FILE`",
-                self.tenant
-            )
-        })
+        let operator = Operator {
+            engine: Engine::new(ports(&aws, stack, reader)),
+            secrets: writer,
+            tenant: args.tenant.clone(),
+            progress: Arc::new(TerminalProgress),
+        };
+        Ok(Self { operator, lambda, stack: stack.to_owned(), deployment })
     }
 
     /// The tenant's base URL, with the trailing slash that the JavaScript client needs.
     pub(crate) fn base_url(&self, config: &TenantConfig) -> String {
-        let scope = Scope { tenant: self.tenant.clone(), agent: None };
+        let scope = Scope { tenant: self.operator.tenant.clone(), agent: None };
         scope.base_url(config, self.deployment.setting("URL").unwrap_or_default()) + "/"
     }
 
     /// Where this very gateway listens, whatever its card advertises. Tokens are sent only here.
     pub(crate) fn own_url(&self) -> String {
         self.base_url(&TenantConfig::default())
-    }
-
-    pub(crate) async fn peer(&self, name: &PeerName) -> Result<Peer> {
-        let peer = self.store.peer(&self.tenant, name).await?;
-        peer.with_context(|| {
-            format!("tenant {} has no peer {name}; see `a2a-gateway peer list`", self.tenant)
-        })
-    }
-
-    /// The named peer, or else the first that may call in.
-    pub(crate) async fn inbound_peer(&self, name: Option<&PeerName>) -> Result<Peer> {
-        let peer = match name {
-            Some(name) => self.peer(name).await?,
-            None => {
-                let first = self
-                    .store
-                    .peers(&self.tenant)
-                    .await?
-                    .into_iter()
-                    .find(|peer| peer.settings.inbound);
-                first.context("no peer may call in; add one under `peers` and run `apply`")?
-            }
-        };
-        ensure!(peer.settings.inbound, "peer {} has `inbound: false`, and so no token", peer.name);
-        Ok(peer)
-    }
-
-    pub(crate) async fn secret(&self, peer: &PeerName) -> Result<PeerSecret> {
-        let value = self.store.secrets.get(&peer_secret(&self.tenant, peer)).await?;
-        Ok(value.as_deref().map(PeerSecret::parse).unwrap_or_default())
-    }
-
-    pub(crate) async fn token(&self, peer: &PeerName) -> Result<Token> {
-        let token = self.secret(peer).await?.token;
-        token.with_context(|| {
-            format!(
-                "peer {peer} has no valid token; issue one with `a2a-gateway peer rotate {peer}`"
-            )
-        })
-    }
-
-    pub(crate) async fn set_secret(&self, peer: &PeerName, secret: &PeerSecret) -> Result<()> {
-        if let Some(token) = &secret.token {
-            self.store.record_token(&self.tenant, peer, token).await?;
-        }
-        Ok(self.store.secrets.put(&peer_secret(&self.tenant, peer), &secret.to_value()).await?)
     }
 }
 
@@ -217,24 +152,20 @@ impl Deployment {
     }
 }
 
-/// Runs `step` on every item, several at a time.
-pub(crate) async fn each<I, T, F>(
-    what: &str,
-    items: Vec<I>,
-    step: impl Fn(I) -> F,
-) -> Result<Vec<T>>
-where
-    F: Future<Output = Result<T>>,
-{
-    use futures_util::StreamExt;
-    let (total, mut results) = (items.len(), Vec::new());
-    let steps: Vec<_> = items.into_iter().map(step).collect();
-    let mut steps = futures_util::stream::iter(steps).buffered(8);
-    while let Some(result) = steps.next().await {
-        results.push(result?);
-        if !what.is_empty() {
-            terminal::progress(what, results.len(), total);
-        }
-    }
-    Ok(results)
+fn both_ports(
+    secrets: impl Secrets + SecretWriter + 'static,
+) -> (Arc<dyn Secrets>, Arc<dyn SecretWriter>) {
+    let secrets = Arc::new(secrets);
+    (secrets.clone(), secrets)
+}
+
+/// The ports of an engine that works on `stack`.
+pub(crate) fn ports(aws: &SdkConfig, stack: &str, secrets: Arc<dyn Secrets>) -> Ports {
+    let invoker = Arc::new(LambdaInvoker::new(aws, stack));
+    Ports { secrets, invoker, ..Ports::with_table(Arc::new(Dynamo::new(aws, stack))) }
+}
+
+/// The backends as this machine reaches them, with its standard AWS settings for `lambda`.
+pub(crate) fn local_backends() -> Result<AllBackends> {
+    Ok(AllBackends::new(aws_config::load_defaults(BehaviorVersion::latest()))?)
 }

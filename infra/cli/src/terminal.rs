@@ -3,6 +3,7 @@
 use std::io::{IsTerminal, Write};
 
 use comfy_table::Table;
+use engine::control::Progress;
 use serde::Serialize;
 
 /// The text with its control and direction characters spelled out, so that none of them acts.
@@ -37,10 +38,18 @@ pub(crate) fn note(text: impl AsRef<str>) {
     eprintln!("{}", plain(text.as_ref()));
 }
 
-/// A counter that rewrites its own line, where a person is watching.
-pub(crate) fn progress(what: &str, done: usize, total: usize) {
-    if total > 10 && std::io::stderr().is_terminal() {
-        eprint!("\r{what}: {done} of {total}{}", if done == total { "\n" } else { "" });
+pub(crate) struct TerminalProgress;
+
+impl Progress for TerminalProgress {
+    /// A counter that rewrites its own line, where a person is watching.
+    fn step(&self, what: &str, done: usize, total: usize) {
+        if total > 10 && std::io::stderr().is_terminal() {
+            eprint!("\r{what}: {done} of {total}{}", if done == total { "\n" } else { "" });
+        }
+    }
+
+    fn warn(&self, problem: &str) {
+        note(problem);
     }
 }
 
@@ -54,10 +63,6 @@ pub(crate) fn table<const N: usize>(
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     if table.is_empty() { if_empty.to_owned() } else { table.trim_fmt() }
-}
-
-pub(crate) fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
 /// An answer that is printed as it arrives.

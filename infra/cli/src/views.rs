@@ -2,12 +2,33 @@
 
 use std::collections::BTreeSet;
 
-use domain::approval::{self, Approval, Decider, Decision, Record};
+use anyhow::Result;
+use domain::approval::{Approval, ApprovalEvent, Decision};
 use domain::config::{Peer, TenantConfig};
-use domain::{AgentId, Cause, ContextId, Entry, Event, Log, PeerName, Seq, Task, TaskId, Time};
-use protocol::{Content, Json, Part};
+use domain::text::{Detail, parts_as_text};
+use domain::{AgentId, Cause, ContextId, Entry, Head, Log, LogEvent, PeerName, Seq, TaskId, Time};
+use engine::control::{Operator, TaskSelection};
+use protocol::{Json, Part};
 use serde::Serialize;
 use url::Url;
+
+use crate::args::TaskFilter;
+
+pub(crate) async fn tasks(operator: &Operator, filter: TaskFilter) -> Result<Vec<TaskRow>> {
+    let TaskFilter { peer, state, limit } = filter;
+    let wanted = TaskSelection { peer, state, limit: limit.unwrap_or(50).into() };
+    Ok(operator.tasks(&wanted).await?.iter().map(TaskRow::from).collect())
+}
+
+pub(crate) async fn waiting_approvals(operator: &Operator) -> Result<Vec<ApprovalRow>> {
+    let waiting = operator.waiting_approvals().await?.into_iter();
+    Ok(waiting.map(|(task, approval)| ApprovalRow::of(&task, approval)).collect())
+}
+
+pub(crate) async fn peers(operator: &Operator) -> Result<Vec<PeerRow>> {
+    let config = operator.config().await?;
+    Ok(operator.peers().await?.into_iter().map(|peer| PeerRow::of(peer, &config)).collect())
+}
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -21,8 +42,8 @@ pub(crate) struct TaskRow {
     pub(crate) updated: Time,
 }
 
-impl From<&Task> for TaskRow {
-    fn from(task: &Task) -> Self {
+impl From<&Head> for TaskRow {
+    fn from(task: &Head) -> Self {
         Self {
             id: task.id,
             peer: task.owner.peer.clone(),
@@ -43,19 +64,23 @@ pub(crate) struct TaskDetail {
     /// The backend's own words, if the task failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     failure: Option<Cause>,
-    pub(crate) events: Vec<Moment>,
+    pub(crate) events: Vec<TimelineEntry>,
     approvals: Vec<ApprovalRow>,
 }
 
 impl TaskDetail {
     pub(crate) fn after(log: &Log, seq: Seq) -> Self {
-        let events = log.after(seq).map(|(seq, entry)| Moment::of(seq, entry)).collect();
+        let events = log.after(seq).map(|(seq, entry)| TimelineEntry::of(seq, entry)).collect();
         Self {
-            row: (&log.task).into(),
+            row: (&log.head).into(),
             seq: log.seq(),
             failure: log.failure().cloned(),
             events,
-            approvals: ApprovalRow::all(log),
+            approvals: log
+                .approvals()
+                .into_iter()
+                .map(|it| ApprovalRow::of(&log.head, it))
+                .collect(),
         }
     }
 }
@@ -63,7 +88,7 @@ impl TaskDetail {
 /// One entry of a task's timeline.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Moment {
+pub(crate) struct TimelineEntry {
     seq: Seq,
     pub(crate) at: Time,
     pub(crate) kind: &'static str,
@@ -74,59 +99,42 @@ pub(crate) struct Moment {
     pub(crate) append: Option<bool>,
 }
 
-impl Moment {
+impl TimelineEntry {
     fn of(seq: Seq, entry: &Entry) -> Self {
         let (kind, text) = match &entry.event {
-            Event::Message(message) => ("message", words(&message.parts)),
-            Event::Status { state, parts, .. } if parts.is_empty() => {
+            LogEvent::Message(message) => ("message", words(&message.parts)),
+            LogEvent::Status { state, parts, .. } if parts.is_empty() => {
                 ("status", state.name().to_owned())
             }
-            Event::Status { state, parts, cause } => {
+            LogEvent::Status { state, parts, cause } => {
                 let said = cause.as_ref().map(|cause| format!("\nThe agent said: {cause}"));
                 (
                     "status",
                     format!("{}: {}{}", state.name(), words(parts), said.unwrap_or_default()),
                 )
             }
-            Event::Output(chunk) => ("output", words(&chunk.artifact.parts)),
-            Event::Approval(Record::Asked { parts, .. }) => {
-                ("approval", format!("asked: {}", approval::describe(parts)))
+            LogEvent::Output(chunk) => ("output", words(&chunk.artifact.parts)),
+            LogEvent::Approval(ApprovalEvent::Asked { parts, .. }) => {
+                ("approval", format!("asked: {}", parts_as_text(parts, Detail::FileContents)))
             }
-            Event::Approval(Record::Decided { decision, by, expired, .. }) => {
+            LogEvent::Approval(ApprovalEvent::Decided { decision, by, expired, .. }) => {
                 let verb = if *decision == Decision::Approve { "approved" } else { "denied" };
                 let why = if *expired { ", whose own deadline passed" } else { "" };
-                ("approval", format!("{verb} by {}{why}", decider(by)))
+                ("approval", format!("{verb} by {by}{why}"))
             }
-            Event::Approval(Record::Lapsed { .. }) => ("approval", "lapsed".to_owned()),
-            Event::Notes(notes) => ("note", Json::of(notes).as_str().to_owned()),
-            Event::Fence(why) => ("note", why.clone()),
+            LogEvent::Approval(ApprovalEvent::Lapsed { .. }) => ("approval", "lapsed".to_owned()),
+            LogEvent::Notes(notes) => ("note", Json::of(notes).as_str().to_owned()),
+            LogEvent::Fence(why) => ("note", why.clone()),
         };
-        let chunk = if let Event::Output(chunk) = &entry.event { Some(chunk) } else { None };
         let (artifact_id, append) =
-            chunk.map(|chunk| (chunk.artifact.artifact_id.clone(), chunk.append)).unzip();
+            entry.chunk().map(|chunk| (chunk.artifact.artifact_id.clone(), chunk.append)).unzip();
         Self { seq, at: entry.at, kind, text, artifact_id, append }
     }
 }
 
 /// The parts as text, with files by name.
 pub(crate) fn words(parts: &[Part]) -> String {
-    let lines = parts.iter().map(|part| match &part.content {
-        Content::Text(text) => text.clone(),
-        Content::Data(data) => data.as_str().to_owned(),
-        Content::Url(url) => format!("[file at {url}]"),
-        Content::Raw(_) => {
-            format!("[file {}]", part.filename.as_deref().unwrap_or("without a name"))
-        }
-    });
-    lines.collect::<Vec<_>>().join("\n")
-}
-
-fn decider(by: &Decider) -> String {
-    match by {
-        Decider::Operator(name) => format!("operator {name}"),
-        Decider::Peer(name) => format!("peer {name}"),
-        Decider::Deadline => "the deadline".to_owned(),
-    }
+    parts_as_text(parts, Detail::FileNames)
 }
 
 #[derive(Serialize)]
@@ -141,22 +149,14 @@ pub(crate) struct ApprovalRow {
 }
 
 impl ApprovalRow {
-    pub(crate) fn all(log: &Log) -> Vec<Self> {
-        let row = |approval: Approval| Self {
-            decided_by: approval.decided_by.as_ref().map(decider),
+    pub(crate) fn of(task: &Head, approval: Approval) -> Self {
+        Self {
+            decided_by: approval.decided_by.as_ref().map(ToString::to_string),
             approval,
-            task_id: log.task.id,
-            peer: log.task.owner.peer.clone(),
-            agent: log.task.agent.clone(),
-        };
-        log.approvals().into_iter().map(row).collect()
-    }
-
-    pub(crate) fn outcome(&self) -> String {
-        let outcome = format!("{:?}", self.approval.outcome).to_lowercase();
-        self.decided_by
-            .as_ref()
-            .map_or(outcome.clone(), |by| format!("{outcome} (decided by {by})"))
+            task_id: task.id,
+            peer: task.owner.peer.clone(),
+            agent: task.agent.clone(),
+        }
     }
 }
 
@@ -173,7 +173,7 @@ pub(crate) struct PeerRow {
 }
 
 impl PeerRow {
-    pub(crate) fn of(peer: Peer, config: &TenantConfig) -> Self {
+    fn of(peer: Peer, config: &TenantConfig) -> Self {
         let agents = config
             .reachable(&peer)
             .into_iter()

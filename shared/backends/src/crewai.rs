@@ -5,14 +5,15 @@
 use std::sync::Arc;
 
 use async_stream::try_stream;
+use domain::text::{Detail, parts_as_text};
 use domain::{Cause, Failure};
 use futures_util::future::BoxFuture;
 use protocol::Part;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::http::{self, Http, Pace};
-use crate::{Backend, Event, Events, Turn, cause, events, reason, started, then};
+use crate::http::{self, Backoff, Http};
+use crate::{Backend, RunEvent, RunEvents, Turn, cause, events, reason, started, then};
 
 pub(crate) struct CrewAi {
     pub(crate) http: Http,
@@ -28,7 +29,7 @@ struct Kickoff {
 }
 
 #[derive(Deserialize)]
-struct Status {
+struct KickoffStatus {
     /// Where both are given, this is the state and `status` is a sentence.
     state: Option<String>,
     status: Option<String>,
@@ -58,28 +59,28 @@ fn output(result: &Value) -> Option<String> {
 }
 
 impl CrewAi {
-    async fn status(&self, run: &str) -> Result<Status, Event> {
+    async fn status(&self, run: &str) -> Result<KickoffStatus, RunEvent> {
         for path in [["status", run], [run, "status"]] {
-            if let Some(status) = http::poll(|| self.http.get(&path)).await? {
+            if let Some(status) = http::read_json_retrying(|| self.http.get(&path)).await? {
                 return Ok(status);
             }
         }
-        Err(Event::failed(reason::FORGOTTEN))
+        Err(RunEvent::failed(reason::FORGOTTEN))
     }
 
     /// A data part fills the inputs that the crew declares and the operator has not set.
-    async fn inputs(&self, turn: &Turn) -> Result<Map<String, Value>, Event> {
+    async fn inputs(&self, turn: &Turn) -> Result<Map<String, Value>, RunEvent> {
         let mut inputs = Map::from_iter([(self.input.clone(), json!(turn.prompt.text))]);
         let objects = turn.message.parts.iter().filter_map(Part::as_data);
         let offered: Map<_, _> =
             objects.filter_map(|it| it.parse::<Map<_, _>>()).flatten().collect();
         if !offered.is_empty() {
-            let reply = http::try_read(self.http.get(&["inputs"])).await?;
+            let reply = http::read_once(self.http.get(&["inputs"])).await?;
             let reply = match reply {
                 Some(response) => http::body(response).await.unwrap_or_default(),
                 None => Vec::new(),
             };
-            let has_text = !turn.message.text().trim().is_empty();
+            let has_text = !parts_as_text(&turn.message.parts, Detail::Text).trim().is_empty();
             for name in declared(&reply).into_iter().filter(|name| *name != self.input || !has_text)
             {
                 // AMP takes only strings.
@@ -93,37 +94,38 @@ impl CrewAi {
 }
 
 impl Backend for CrewAi {
-    fn start(self: Arc<Self>, turn: Turn) -> Events {
+    fn start(self: Arc<Self>, turn: Turn) -> RunEvents {
         then(async move {
             let request =
                 self.http.post(&["kickoff"], &json!({ "inputs": self.inputs(&turn).await? }));
-            let kickoff: Kickoff = http::parse(http::body(http::call(request).await?).await?)?;
+            let kickoff: Kickoff =
+                http::parse(http::body(http::send_once_for_success(request).await?).await?)?;
             Ok(started(&kickoff.kickoff_id, self.rejoin(kickoff.kickoff_id.clone(), None)))
         })
     }
 
-    fn rejoin(self: Arc<Self>, run: String, _: Option<String>) -> Events {
+    fn rejoin(self: Arc<Self>, run: String, _: Option<String>) -> RunEvents {
         events(try_stream! {
-            let mut pace = Pace::default();
+            let mut backoff = Backoff::default();
             let answer = loop {
-                pace.wait().await;
-                let Status { state, status, result, result_json, error } = self.status(&run).await?;
+                backoff.wait().await;
+                let KickoffStatus { state, status, result, result_json, error } = self.status(&run).await?;
                 let name = state.as_ref().or(status.as_ref());
-                let name = name.ok_or_else(|| http::garbled("no state or status", &result.to_string()))?;
+                let name = name.ok_or_else(|| http::unreadable("no state or status", &result.to_string()))?;
                 match name.to_lowercase().as_str() {
                     "completed" | "success" => break output(&result).or_else(|| output(&result_json)),
                     "error" | "failed" | "failure" => {
                         let sentence = status.filter(|_| state.is_some()).or_else(|| output(&result));
                         let words = error.as_ref().map(cause::in_json).or(sentence.map(Cause::saying));
-                        Err(Event::failed(reason::ERROR).because(words.unwrap_or_default()))?
+                        Err(RunEvent::failed(reason::ERROR).because(words.unwrap_or_default()))?
                     }
-                    "not found" => Err(Event::failed(reason::FORGOTTEN))?,
-                    "revoked" => Err(Event::Stopped)?,
+                    "not found" => Err(RunEvent::failed(reason::FORGOTTEN))?,
+                    "revoked" => Err(RunEvent::Stopped)?,
                     _ => {}
                 }
             };
-            yield Event::answer(answer.unwrap_or_default());
-            yield Event::Done;
+            yield RunEvent::answer(answer.unwrap_or_default());
+            yield RunEvent::Done;
         })
     }
 

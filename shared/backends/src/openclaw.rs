@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use async_stream::try_stream;
 use domain::Failure;
-use domain::abilities::media_type;
+use domain::text::media_type;
 use futures_util::future::BoxFuture;
 use protocol::{Content, Part};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::http::{self, Frames, Http};
-use crate::{Backend, Caller, Event, Events, Turn, cause, events, reason};
+use crate::{Backend, Caller, RunEvent, RunEvents, Turn, cause, events, reason};
 
 /// What OpenClaw reports as a success when the agent said nothing.
 const FILLER: &str = "No response from OpenClaw.";
@@ -25,30 +25,30 @@ pub(crate) struct OpenClaw {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Frame {
+struct ResponseEvent {
     r#type: String,
     delta: String,
-    response: Response,
+    response: ResponseObject,
     error: Value,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Response {
-    output: Vec<Item>,
+struct ResponseObject {
+    output: Vec<OutputItem>,
     error: Value,
     incomplete_details: Value,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Item {
+struct OutputItem {
     r#type: String,
     text: String,
-    content: Vec<Item>,
+    content: Vec<OutputItem>,
 }
 
-impl Response {
+impl ResponseObject {
     fn text(self) -> String {
         let messages = self.output.into_iter().filter(|item| item.r#type == "message");
         messages.flat_map(|item| item.content).map(|block| block.text).collect()
@@ -69,7 +69,7 @@ fn attachment(file: &Part) -> Option<Value> {
 }
 
 impl Backend for OpenClaw {
-    fn start(self: Arc<Self>, Turn { prompt, .. }: Turn) -> Events {
+    fn start(self: Arc<Self>, Turn { prompt, .. }: Turn) -> RunEvents {
         let text =
             (!prompt.text.is_empty()).then(|| json!({ "type": "input_text", "text": prompt.text }));
         let content: Value =
@@ -87,30 +87,30 @@ impl Backend for OpenClaw {
         let request =
             self.http.post(&["responses"], &body).header("x-openclaw-scopes", "operator.write");
         events(try_stream! {
-            let mut frames = Frames::of(http::call(request).await?);
+            let mut frames = Frames::of(http::send_once_for_success(request).await?);
             let answer = loop {
                 let frame = frames.next().await?.filter(|frame| frame.data != "[DONE]");
-                let frame: Frame = http::parse(frame.ok_or_else(|| frames.ended_early())?.data)?;
+                let frame: ResponseEvent = http::parse(frame.ok_or_else(|| frames.ended_early())?.data)?;
                 match frame.r#type.as_str() {
-                    "response.output_text.delta" if frame.delta != FILLER => yield Event::text(frame.delta),
+                    "response.output_text.delta" if frame.delta != FILLER => yield RunEvent::text(frame.delta),
                     "response.completed" => break frame.response.text(),
                     "response.incomplete" => {
                         let why = cause::in_json(&frame.response.incomplete_details["reason"]);
-                        Err(Event::failed(reason::INCOMPLETE).because(why))?
+                        Err(RunEvent::failed(reason::INCOMPLETE).because(why))?
                     }
-                    "response.failed" => Err(Event::failed(reason::ERROR).because(cause::in_json(&frame.response.error)))?,
-                    "error" => Err(Event::failed(reason::ERROR).because(cause::in_json(&frame.error)))?,
+                    "response.failed" => Err(RunEvent::failed(reason::ERROR).because(cause::in_json(&frame.response.error)))?,
+                    "error" => Err(RunEvent::failed(reason::ERROR).because(cause::in_json(&frame.error)))?,
                     _ => {}
                 }
             };
             if answer == FILLER {
-                Err(Event::failed(reason::EMPTY))?;
+                Err(RunEvent::failed(reason::EMPTY))?;
             }
             // Without a final text, the deltas are all there is.
             if !answer.is_empty() {
-                yield Event::answer(answer);
+                yield RunEvent::answer(answer);
             }
-            yield Event::Done;
+            yield RunEvent::Done;
         })
     }
 

@@ -28,7 +28,7 @@ pub(crate) struct Visible {
 }
 
 #[derive(Default)]
-pub(crate) struct Filter {
+pub(crate) struct ReasoningFilter {
     stage: Stage,
     /// The text of this stage that is still needed.
     seen: String,
@@ -48,11 +48,11 @@ enum Stage {
 
 /// A whole text without its reasoning.
 pub(crate) fn without_reasoning(text: &str) -> String {
-    let mut filter = Filter::default();
+    let mut filter = ReasoningFilter::default();
     filter.push(text).text + &filter.finish()
 }
 
-impl Filter {
+impl ReasoningFilter {
     /// For a server that sends reasoning apart from the text.
     pub(crate) fn reasoning_came_apart(&mut self) {
         self.has_reasoned = true;
@@ -163,7 +163,7 @@ mod tests {
             ("```\n</think>\n```", "```\n</think>\n```"),
         ] {
             for size in 1..=text.len() {
-                let (mut filter, mut shown) = (Filter::default(), String::new());
+                let (mut filter, mut shown) = (ReasoningFilter::default(), String::new());
                 for piece in text.chars().collect::<Vec<_>>().chunks(size) {
                     let Visible { text, replaces } = filter.push(&String::from_iter(piece));
                     shown = if replaces { text } else { shown + &text };

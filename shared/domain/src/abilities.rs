@@ -3,7 +3,8 @@
 use protocol::{Content, Part};
 
 use crate::AgentId;
-use crate::config::{Backend, TenantConfig};
+use crate::config::{BackendConfig, TenantConfig};
+use crate::text::media_type;
 
 const IMAGES: &[&str] = &["image/png", "image/jpeg", "image/gif", "image/webp"];
 const OPENCLAW_FILES: &[&str] = &[
@@ -21,13 +22,15 @@ const OPENCLAW_FILES: &[&str] = &[
     "application/pdf",
 ];
 
+/// How a run is stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
+pub enum StopMethod {
     Never,
     ByHangingUp,
     ByRequest,
 }
 
+/// The file parts that a backend takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Files {
     /// Inline bytes of these media types. A URL is passed on only as text, or the backend would fetch it.
@@ -35,9 +38,10 @@ pub enum Files {
     Any,
 }
 
+/// What a backend can do. The worker asks it for nothing else.
 #[derive(Clone, Copy, Debug)]
 pub struct Abilities {
-    pub stop: Stop,
+    pub stop: StopMethod,
     /// Another worker can pick a run up by its id.
     pub rejoins: bool,
     /// A run can be stopped although its id never arrived.
@@ -53,10 +57,10 @@ pub struct Abilities {
     pub files: Files,
 }
 
-impl Backend {
+impl BackendConfig {
     pub fn abilities(&self) -> Abilities {
         let plain = Abilities {
-            stop: Stop::ByHangingUp,
+            stop: StopMethod::ByHangingUp,
             rejoins: false,
             stops_without_id: false,
             pauses_live: false,
@@ -65,7 +69,7 @@ impl Backend {
             takes_metadata: false,
             files: Files::Inline(&[]),
         };
-        let with_runs = Abilities { stop: Stop::ByRequest, rejoins: true, ..plain };
+        let with_runs = Abilities { stop: StopMethod::ByRequest, rejoins: true, ..plain };
         let images = |taken: &bool| Files::Inline(if *taken { IMAGES } else { &[] });
         match self {
             Self::Echo => Abilities { files: Files::Any, ..plain },
@@ -85,9 +89,9 @@ impl Backend {
                 files: images(taken),
                 ..with_runs
             },
-            Self::CrewAi { .. } => Abilities { stop: Stop::Never, ..with_runs },
+            Self::CrewAi { .. } => Abilities { stop: StopMethod::Never, ..with_runs },
             Self::Lambda { .. } => Abilities {
-                stop: Stop::Never,
+                stop: StopMethod::Never,
                 needs_history: true,
                 may_say_nothing: true,
                 takes_metadata: true,
@@ -107,8 +111,8 @@ impl Backend {
 
 impl TenantConfig {
     /// How an agent's runs are stopped. One that is no longer configured is left to the worker.
-    pub fn stop_of(&self, agent: &AgentId) -> Stop {
-        self.agents.get(agent).map_or(Stop::ByRequest, |agent| agent.backend.abilities().stop)
+    pub fn stop_method(&self, agent: &AgentId) -> StopMethod {
+        self.agents.get(agent).map_or(StopMethod::ByRequest, |agent| agent.backend.abilities().stop)
     }
 }
 
@@ -124,10 +128,4 @@ impl Files {
             Self::Any => &["*/*"],
         }
     }
-}
-
-/// The file's media type, in lower case and without parameters.
-pub fn media_type(file: &Part) -> String {
-    let declared = file.media_type.as_deref().and_then(|full| full.split(';').next());
-    declared.unwrap_or("application/octet-stream").trim().to_ascii_lowercase()
 }

@@ -1,10 +1,12 @@
 //! Requests for approval, and the record of who decided what and when.
 
-use protocol::{Content, Error, Message, Part};
+use std::fmt;
+
+use protocol::{Error, Message, Part};
 use serde::{Deserialize, Serialize};
 
-use crate::abilities::media_type;
-use crate::{Event, Log, PeerName, TaskId, Time};
+use crate::text::{Detail, parts_as_text};
+use crate::{PeerName, TaskId, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -13,17 +15,17 @@ pub enum Decision {
     Deny,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+/// Who decided an approval.
+#[derive(Clone, Debug, PartialEq)]
 pub enum Decider {
     Operator(String),
     Peer(PeerName),
     Deadline,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Record {
+/// What a task's log says about an approval.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ApprovalEvent {
     Asked {
         id: String,
         parts: Vec<Part>,
@@ -34,7 +36,6 @@ pub enum Record {
         decision: Decision,
         by: Decider,
         /// A peer says that it denies because its own deadline passed.
-        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         expired: bool,
     },
     /// The backend stopped waiting before any decision reached it.
@@ -44,7 +45,7 @@ pub enum Record {
 }
 
 /// The data part with which a peer decides.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Verdict {
     #[serde(alias = "approval_id")]
@@ -70,6 +71,7 @@ impl Verdict {
         Self { approval_id: approval_id.to_owned(), decision, expired: false }
     }
 
+    /// The decision in a message, or an error that shows how to write one.
     pub fn of(message: &Message) -> Result<Self, Error> {
         let mut data =
             message.parts.iter().filter_map(Part::as_data).filter(|data| data.is_object());
@@ -86,26 +88,6 @@ pub fn requested_id(part: &Part) -> Option<String> {
     data["approvalId"].as_str().map(str::to_owned)
 }
 
-/// Everything that was asked, as text: each part on lines of its own.
-pub fn describe(parts: &[Part]) -> String {
-    let describe = |part: &Part| {
-        let file =
-            || format!("{} ({})", part.filename.as_deref().unwrap_or("a file"), media_type(part));
-        match &part.content {
-            Content::Text(text) => text.clone(),
-            Content::Data(data) => data.as_str().to_owned(),
-            Content::Url(url) => format!("[{} at {url} ]", file()),
-            Content::Raw(_) => {
-                let bytes = part.bytes().unwrap_or_default();
-                let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
-                let content = text.map(|text| format!("\n{text}")).unwrap_or_default();
-                format!("[{}, {} bytes]{content}", file(), bytes.len())
-            }
-        }
-    };
-    parts.iter().map(describe).collect::<Vec<_>>().join("\n")
-}
-
 /// An approval's id starts with its task's.
 pub fn task_of(approval: &str) -> Option<TaskId> {
     approval.split_once('.')?.0.parse().ok()
@@ -113,7 +95,7 @@ pub fn task_of(approval: &str) -> Option<TaskId> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Outcome {
+pub enum ApprovalState {
     Waiting,
     Approved,
     Denied,
@@ -130,7 +112,7 @@ pub struct Approval {
     pub parts: Vec<Part>,
     pub asked_at: Time,
     pub deadline: Time,
-    pub outcome: Outcome,
+    pub outcome: ApprovalState,
     #[serde(skip)]
     pub decided_by: Option<Decider>,
     pub decided_at: Option<Time>,
@@ -139,46 +121,65 @@ pub struct Approval {
 }
 
 impl Approval {
+    /// As in `denied (decided by the deadline)`.
+    pub fn outcome_in_words(&self) -> String {
+        let outcome = format!("{:?}", self.outcome).to_lowercase();
+        let by = self.decided_by.as_ref().map(|by| format!(" (decided by {by})"));
+        outcome + &by.unwrap_or_default()
+    }
+
     /// Anything but a recorded approval is a no.
     pub fn resolution(&self) -> Resolution {
         match self.outcome {
-            Outcome::Approved => Resolution::Approved,
+            ApprovalState::Approved => Resolution::Approved,
             _ if self.expired => Resolution::Expired,
             _ => Resolution::Denied,
         }
     }
 }
 
-impl Log {
-    pub fn approvals(&self) -> Vec<Approval> {
-        let mut approvals: Vec<Approval> = Vec::new();
-        for entry in &self.entries {
-            let Event::Approval(record) = &entry.event else { continue };
-            // One approval is open at a time, so an outcome belongs to the newest.
-            match (record, approvals.last_mut()) {
-                (Record::Asked { id, parts, deadline }, _) => approvals.push(Approval {
-                    approval_id: id.clone(),
-                    request: describe(parts),
-                    parts: parts.clone(),
-                    asked_at: entry.at,
-                    deadline: *deadline,
-                    outcome: Outcome::Waiting,
-                    decided_by: None,
-                    decided_at: None,
-                    expired: false,
-                }),
-                (Record::Decided { decision, by, expired, .. }, Some(approval)) => {
-                    approval.expired = *expired || *by == Decider::Deadline;
-                    approval.outcome = match decision {
-                        Decision::Approve => Outcome::Approved,
-                        Decision::Deny => Outcome::Denied,
-                    };
-                    (approval.decided_by, approval.decided_at) = (Some(by.clone()), Some(entry.at));
-                }
-                (Record::Lapsed { .. }, Some(approval)) => approval.outcome = Outcome::Lapsed,
-                (_, None) => {}
-            }
+impl fmt::Display for Decider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Operator(name) => write!(f, "operator {name}"),
+            Self::Peer(name) => write!(f, "peer {name}"),
+            Self::Deadline => f.write_str("the deadline"),
         }
-        approvals
     }
+}
+
+/// The approvals that a task's records add up to, oldest first.
+pub(crate) fn from_events<'a>(
+    records: impl Iterator<Item = (Time, &'a ApprovalEvent)>,
+) -> Vec<Approval> {
+    let mut approvals: Vec<Approval> = Vec::new();
+    for (at, record) in records {
+        // One approval is open at a time, so an outcome belongs to the newest.
+        match (record, approvals.last_mut()) {
+            (ApprovalEvent::Asked { id, parts, deadline }, _) => approvals.push(Approval {
+                approval_id: id.clone(),
+                request: parts_as_text(parts, Detail::FileContents),
+                parts: parts.clone(),
+                asked_at: at,
+                deadline: *deadline,
+                outcome: ApprovalState::Waiting,
+                decided_by: None,
+                decided_at: None,
+                expired: false,
+            }),
+            (ApprovalEvent::Decided { decision, by, expired, .. }, Some(approval)) => {
+                approval.expired = *expired || *by == Decider::Deadline;
+                approval.outcome = match decision {
+                    Decision::Approve => ApprovalState::Approved,
+                    Decision::Deny => ApprovalState::Denied,
+                };
+                (approval.decided_by, approval.decided_at) = (Some(by.clone()), Some(at));
+            }
+            (ApprovalEvent::Lapsed { .. }, Some(approval)) => {
+                approval.outcome = ApprovalState::Lapsed
+            }
+            (_, None) => {}
+        }
+    }
+    approvals
 }

@@ -7,8 +7,9 @@ use serde_json::{Map, Value};
 use url::{Host, Url};
 
 use crate::limits::HISTORY_TURNS;
-use crate::{AgentId, ContextId, Owner, PeerName, Stamp, Tenant};
+use crate::{AgentId, ContextId, Epoch, Owner, PeerName, Tenant};
 
+/// The config file's top-level keys. docs/configuration.md explains each.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct TenantConfig {
@@ -56,10 +57,11 @@ impl Default for TenantConfig {
     }
 }
 
+/// One entry under `agents`: a backend, its address and its limits.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Agent {
-    pub backend: Backend,
+    pub backend: BackendConfig,
     pub description: Option<String>,
     /// Names the secret with the backend's key.
     pub key: Option<String>,
@@ -70,6 +72,7 @@ pub struct Agent {
     pub max_concurrent_runs: Option<usize>,
     /// Whether a pause that could be an approval or a question is a question.
     pub pauses_are_questions: bool,
+    /// The operator accepts that several peers reach its server.
     pub shared: bool,
     /// Earlier turns that go with a message, where the gateway keeps them.
     pub history_turns: usize,
@@ -80,7 +83,7 @@ pub struct Agent {
 impl Default for Agent {
     fn default() -> Self {
         Self {
-            backend: Backend::Echo,
+            backend: BackendConfig::Echo,
             description: None,
             key: None,
             headers: None,
@@ -95,9 +98,10 @@ impl Default for Agent {
     }
 }
 
+/// Which framework runs an agent, with the settings that only that one has.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Backend {
+pub enum BackendConfig {
     Echo,
     OpenAi {
         url: Url,
@@ -156,13 +160,14 @@ pub struct Forward {
 /// How output reaches a peer whose request does not ask for tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Stream {
+pub enum StreamSetting {
     #[default]
     Answer,
     Tokens,
 }
 
-impl Backend {
+impl BackendConfig {
+    /// As `backend` spells it in the config file.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Echo => "echo",
@@ -189,11 +194,12 @@ impl Backend {
     }
 }
 
+/// A program that may send tasks to the gateway, or be sent them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Peer {
     pub name: PeerName,
-    pub epoch: Stamp,
+    pub epoch: Epoch,
     #[serde(flatten)]
     pub settings: PeerSettings,
 }
@@ -203,30 +209,39 @@ pub struct Peer {
 pub struct PeerSettings {
     /// Of the apply that last wrote this peer.
     pub revision: u64,
+    /// It has a token, and may send tasks.
     pub inbound: bool,
     /// The digest of the last token that a config file gave, so that only a change replaces it.
     pub applied_token: Option<String>,
     /// By its own binding, or else the tenant's default.
     pub agent: Option<AgentId>,
     pub bound_contexts: BTreeMap<ContextId, AgentId>,
+    /// More agents that it may name in the path.
     pub agents: BTreeSet<AgentId>,
     pub may_approve: BTreeSet<AgentId>,
     /// Origins, or `*`.
     pub webhooks: BTreeSet<String>,
     pub rate_limit_per_minute: Option<u64>,
     /// Its own setting, or else the tenant's.
-    pub stream: Stream,
+    pub stream: StreamSetting,
     pub url: Option<Url>,
     /// Names the secret with the outbound token.
     pub outbound_key: Option<String>,
 }
 
 impl Peer {
+    /// The identity under which its tasks are stored.
     pub fn owner(&self, tenant: &Tenant) -> Owner {
         Owner { tenant: tenant.clone(), peer: self.name.clone(), epoch: self.epoch }
     }
+
+    /// Whether this is the same peer of its tenant, and not a later namesake.
+    pub fn is(&self, owner: &Owner) -> bool {
+        self.name == owner.peer && self.epoch == owner.epoch
+    }
 }
 
+/// Whether the URL names this machine.
 pub fn is_loopback(url: &Url) -> bool {
     match url.host() {
         Some(Host::Domain(name)) => name == "localhost" || name.ends_with(".localhost"),

@@ -5,10 +5,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::CAUSE_BYTES;
-use crate::prompt::cut;
+use crate::text::cut;
 
 const CODE_BYTES: usize = 64;
 
+/// Why a task failed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Failure {
     /// Shown to the peer, so it holds no URL, key or words of the backend's.
@@ -39,6 +40,7 @@ impl Failure {
         self.cause.as_ref()?.status
     }
 
+    /// Adds the backend's own words, if there are any.
     pub fn because(self, cause: Cause) -> Self {
         Self { cause: (cause != Cause::default()).then(|| Box::new(cause)), ..self }
     }
@@ -58,6 +60,7 @@ impl fmt::Display for Failure {
 }
 
 impl Cause {
+    /// A cause with no status or code.
     pub fn saying(message: impl Into<String>) -> Self {
         Self { message: message.into(), ..Self::default() }
     }

@@ -1,3 +1,5 @@
+//! The names and ids of things, each with a type of its own.
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -9,11 +11,16 @@ use uuid::Uuid;
 macro_rules! name {
     ($(#[$doc:meta])* $name:ident, $valid:expr, $rule:expr) => {
         $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
         #[serde(try_from = "String")]
         pub struct $name(String);
 
         impl $name {
+            /// Takes a stored name as it is, so that a stricter rule strands no record.
+            pub fn trusted(text: String) -> Self {
+                Self(text)
+            }
+
             pub fn as_str(&self) -> &str {
                 &self.0
             }
@@ -58,7 +65,12 @@ fn is_context(text: &[u8]) -> bool {
         && text.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._:-".contains(byte))
 }
 
-name!(Tenant, is_name, NAME_RULE);
+name!(
+    /// One set of agents and peers, kept apart from all others.
+    Tenant,
+    is_name,
+    NAME_RULE
+);
 name!(PeerName, is_name, NAME_RULE);
 name!(AgentId, is_name, NAME_RULE);
 name!(
@@ -75,6 +87,7 @@ impl Default for Tenant {
 }
 
 impl ContextId {
+    /// For a message that names no context.
     pub fn generated(random: u128) -> Self {
         Self(format!("ctx-{}", TaskId::generated(random)))
     }
@@ -88,6 +101,7 @@ impl TaskId {
         Self(uuid::Builder::from_random_bytes(random.to_be_bytes()).into_uuid())
     }
 
+    /// Spreads tasks evenly over `0..shards`.
     pub fn shard(self, shards: u8) -> u8 {
         self.0.as_bytes()[0] % shards
     }
@@ -107,22 +121,31 @@ impl fmt::Display for TaskId {
     }
 }
 
+/// All that is needed to find a task.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TaskKey {
     pub tenant: Tenant,
     pub id: TaskId,
 }
 
-/// A random mark that tells one write, worker or incarnation of a peer from any other.
+/// A random number that tells one write from any other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp(pub u64);
+pub struct WriteId(pub u64);
 
-/// Whose a task is. The epoch is new each time a peer is added, so a namesake inherits nothing.
+/// A random number that a worker draws each time that it takes a lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WorkerId(pub u64);
+
+/// A random number that is drawn when a peer is added, so that a namesake inherits nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Epoch(pub u64);
+
+/// The peer that a task belongs to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
     pub tenant: Tenant,
     pub peer: PeerName,
-    pub epoch: Stamp,
+    pub epoch: Epoch,
 }
 
 impl Owner {

@@ -1,12 +1,19 @@
 //! The gateway's rules. Nothing here does I/O or reads a clock: time is an argument.
+//!
+//! Three modules decide what happens next, and the engine carries it out: [`auth`] for a token,
+//! [`send`] for a message and [`step`] for a worker. A [`Draft`] makes each change to a task.
 
 pub mod abilities;
 pub mod approval;
+pub mod auth;
 pub mod buffer;
 pub mod card;
 pub mod config;
 pub mod delivery;
 mod failure;
+#[cfg(test)]
+mod fixtures;
+mod head;
 pub mod history;
 mod ids;
 pub mod limits;
@@ -15,15 +22,24 @@ pub mod output;
 pub mod prompt;
 pub mod rate;
 mod routing;
-mod task;
+pub mod run;
+pub mod send;
+pub mod sharing;
+pub mod step;
+pub mod text;
 pub mod token;
 mod transition;
 pub mod webhook;
 
+pub use delivery::ViewOptions;
 pub use failure::{Cause, Failure};
-pub use ids::{AgentId, ContextId, Owner, PeerName, Stamp, TaskId, TaskKey, Tenant, digest};
-pub use log::{Entry, Event, Log, Seq, Shown};
+pub use head::{
+    CancelOutcome, Head, Lease, Origin, Pause, PauseKind, PauseReply, Phase, ReplyKind,
+};
+pub use ids::{
+    AgentId, ContextId, Epoch, Owner, PeerName, TaskId, TaskKey, Tenant, WorkerId, WriteId, digest,
+};
+pub use log::{Entry, Log, LogEvent, Seq};
 pub use protocol::Time;
 pub use routing::Scope;
-pub use task::{Answer, Lease, Origin, Pause, PauseKind, Phase, Reply, Task};
-pub use transition::{Draft, Ending, Interruption, NewTask, Received, Refusal};
+pub use transition::{Draft, Ending, NewTask, PausePolicy, Received, Refusal};

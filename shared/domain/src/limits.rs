@@ -6,11 +6,13 @@ const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
 
 pub const REQUEST_BYTES: usize = MIB;
+/// Requests in one JSON-RPC batch.
 pub const BATCH_ENTRIES: usize = 30;
 /// For a batch or a page of tasks. A single task is always returned whole.
 pub const RESPONSE_BYTES: usize = MIB;
 pub const MESSAGE_PARTS: usize = 1000;
 pub const ID_BYTES: usize = 256;
+/// The text of one message, as an agent gets it.
 pub const PROMPT_BYTES: usize = 64 * KIB;
 pub const OUTPUT_BYTES: usize = 4 * MIB;
 pub const OUTPUT_PARTS: usize = 10_000;
@@ -32,6 +34,11 @@ pub const HOPS_HEADER: &str = "a2a-gateway-hops";
 /// Leases on one task. Lambda's own loop detection is off for the worker.
 pub const CLAIMS: u32 = 10_000;
 
+/// The longest silence in a reply. The Python clients give up after 5 s.
+pub const KEEP_ALIVE: Duration = Duration::from_secs(2);
+/// How long a connection to a backend may take. A call that lasts longer was not turned away.
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a worker's lease lasts unless it is renewed.
 pub const LEASE: Duration = Duration::from_secs(30);
 /// How long a woken worker gets to show up before the work counts as overdue.
 pub const WAKE_GRACE: Duration = Duration::from_secs(5);

@@ -3,22 +3,20 @@
 use std::collections::BTreeMap;
 
 use protocol::{Artifact, ArtifactUpdate, Content, Part};
-use serde::{Deserialize, Serialize};
-
-use crate::{Entry, Event};
 
 /// The id of the artifact that holds an agent's text.
 pub const ANSWER: &str = "answer";
 
 /// More of an artifact, or its replacement.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Chunk {
     pub artifact: Artifact,
+    /// It continues the artifact. Otherwise it replaces it.
     pub append: bool,
+    /// The artifact is complete with it.
     pub last: bool,
     /// It may not have been written for the caller, like a graph's inner model calls. A later
     /// chunk that is not inner says that the artifact, as it then stands, is the caller's.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub inner: bool,
 }
 
@@ -51,15 +49,6 @@ impl Chunk {
         self.append && self.artifact.is_blank() && self.artifact.label_size() == 0
     }
 
-    pub fn apply_to(&self, artifacts: &mut Vec<Artifact>) {
-        let id = &self.artifact.artifact_id;
-        match artifacts.iter_mut().rfind(|artifact| artifact.artifact_id == *id) {
-            Some(artifact) if self.append => append(artifact, &self.artifact),
-            Some(artifact) => artifact.clone_from(&self.artifact),
-            None => artifacts.push(self.artifact.clone()),
-        }
-    }
-
     /// Takes in `next` if that continues this chunk.
     pub fn absorb(&mut self, next: &Self) -> bool {
         let continues = next.append && next.artifact.artifact_id == self.artifact.artifact_id;
@@ -81,13 +70,9 @@ pub struct Assembly {
 }
 
 impl Assembly {
-    pub(crate) fn of<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Self {
+    pub(crate) fn of<'a>(chunks: impl IntoIterator<Item = &'a Chunk>) -> Self {
         let mut assembly = Self::default();
-        for entry in entries {
-            if let Event::Output(chunk) = &entry.event {
-                assembly.add(chunk);
-            }
-        }
+        chunks.into_iter().for_each(|chunk| assembly.add(chunk));
         assembly
     }
 
@@ -112,11 +97,6 @@ impl Assembly {
     pub fn into_artifacts(self) -> Vec<Artifact> {
         self.wholes.into_iter().map(|whole| whole.artifact).collect()
     }
-}
-
-/// The artifacts that the entries add up to.
-pub fn artifacts<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Vec<Artifact> {
-    Assembly::of(entries).into_artifacts()
 }
 
 fn append(artifact: &mut Artifact, more: &Artifact) {

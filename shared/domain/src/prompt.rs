@@ -2,15 +2,17 @@
 
 use protocol::{Content, Error, ErrorKind, Json, Message, Metadata, Part};
 
-use crate::abilities::{Files, media_type};
+use crate::abilities::Files;
 use crate::limits::PROMPT_BYTES;
+use crate::text::{cut, file_label, media_type};
 
-pub const SLASH_REFUSAL: &str = "A2A peers cannot execute slash commands. \
+pub(crate) const SLASH_REFUSAL: &str = "A2A peers cannot execute slash commands. \
     Send a task in plain text; only users can issue commands.";
 const UNREADABLE: &str = "application/x-unreadable";
 const NAMED_FILES: usize = 20;
 const NAME_BYTES: usize = 200;
 
+/// A message as text and files, cut to what its backend takes.
 #[derive(Clone, Debug)]
 pub struct Prompt {
     /// The text parts, the data parts, then the URLs of files that the backend does not take.
@@ -109,7 +111,7 @@ impl Prompt {
 
 /// An empty file that takes the place of a part that could not be read. No backend takes it, so it
 /// is named to the agent and the peer like any other part that is not delivered.
-pub fn stand_in(place: usize) -> Part {
+pub(crate) fn placeholder(place: usize) -> Part {
     let (filename, media_type) = (Some(format!("parts[{place}]")), Some(UNREADABLE.to_owned()));
     Part { filename, media_type, ..Content::Raw(String::new()).into() }
 }
@@ -127,11 +129,5 @@ fn link(file: &Part) -> Option<String> {
 }
 
 fn label(file: &Part) -> String {
-    let label = format!("{} ({})", file.filename.as_deref().unwrap_or("a file"), media_type(file));
-    cut(&label, NAME_BYTES).replace(char::is_control, " ")
-}
-
-/// At most `bytes` of `text`, ending on a character boundary.
-pub fn cut(text: &str, bytes: usize) -> &str {
-    &text[..text.floor_char_boundary(bytes)]
+    cut(&file_label(file), NAME_BYTES).replace(char::is_control, " ")
 }

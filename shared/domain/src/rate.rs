@@ -10,8 +10,10 @@ use crate::Time;
 
 const SECONDS: u64 = 60;
 
+/// One peer's counter and its marks.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Window {
+    /// Every request that was ever counted.
     pub total: u64,
     /// The total after the last call in each second.
     pub marks: BTreeMap<u64, u64>,
@@ -27,6 +29,7 @@ impl Window {
         self.lapsed(now).map(|(_, total)| *total).max().unwrap_or(0) + limit
     }
 
+    /// How many more requests `limit` allows now.
     pub fn room(&self, limit: u64, now: Time) -> u64 {
         self.ceiling(limit, now).saturating_sub(self.total)
     }

@@ -1,3 +1,5 @@
+//! Which tenant a path selects, and which agent a peer gets.
+
 use std::collections::BTreeSet;
 use std::fmt;
 

@@ -24,6 +24,7 @@ impl Token {
         Self(format!("{PREFIX}{peer}_{:032x}{:032x}", random[0], random[1]))
     }
 
+    /// The peer that an issued token names. Only that peer's secret can confirm it.
     pub fn named_peer(&self) -> Option<PeerName> {
         self.0.strip_prefix(PREFIX)?.rsplit_once('_')?.0.parse().ok()
     }
@@ -75,6 +76,7 @@ pub struct Previous {
 }
 
 impl PeerSecret {
+    /// With no overlap for an older token.
     pub fn only(token: Token) -> Self {
         Self { token: Some(token), previous: None }
     }
@@ -89,6 +91,7 @@ impl PeerSecret {
         secret
     }
 
+    /// The text to store, which [`Self::parse`] reads back.
     pub fn to_value(&self) -> String {
         match (&self.token, &self.previous) {
             (None, _) => r#"{"revoked":true}"#.to_owned(),

@@ -5,12 +5,11 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use protocol::{Dialect, Error, ErrorKind, PushConfig};
-use serde::{Deserialize, Serialize};
 use url::{Host, Url};
 
 use crate::config::is_loopback;
 use crate::limits::{ID_BYTES, RECHECK};
-use crate::{Lease, Log, Seq, Time};
+use crate::{Lease, Log, Seq, TaskId, Time};
 
 /// In a peer's `webhooks`: any HTTPS host with a public address.
 pub const ANY_PUBLIC: &str = "*";
@@ -26,6 +25,7 @@ pub enum Reach {
     PublicOnly,
 }
 
+/// Where a call to `url` may connect, if the peer whose list is `allowed` may use it at all.
 pub fn reach(allowed: &BTreeSet<String>, url: &str) -> Option<Reach> {
     let url = Url::parse(url).ok()?;
     if !url.username().is_empty() || url.password().is_some() {
@@ -43,8 +43,9 @@ pub fn reach(allowed: &BTreeSet<String>, url: &str) -> Option<Reach> {
         .then_some(Reach::PublicOnly)
 }
 
-/// Refuses a config that could not, or may not, be called.
-pub fn check(allowed: &BTreeSet<String>, config: &PushConfig) -> Result<(), Error> {
+/// Refuses a config that could not, or may not, be called. Without an id, its URL decides one, so
+/// that registering the same webhook twice does not call it twice.
+pub fn checked(allowed: &BTreeSet<String>, mut config: PushConfig) -> Result<PushConfig, Error> {
     ensure_enabled(allowed)?;
     if config.id.len() > ID_BYTES {
         return Err(Error::invalid("id", format_args!("longer than {ID_BYTES} bytes")));
@@ -66,9 +67,13 @@ pub fn check(allowed: &BTreeSet<String>, config: &PushConfig) -> Result<(), Erro
             ));
         }
     }
-    Ok(())
+    if config.id.is_empty() {
+        config.id = crate::digest(&config.url)[..16].to_owned();
+    }
+    Ok(config)
 }
 
+/// Refuses a peer that may register no webhook.
 pub fn ensure_enabled(allowed: &BTreeSet<String>) -> Result<(), Error> {
     if allowed.is_empty() {
         return Err(ErrorKind::PushNotSupported.because("Push notifications are off for this peer"));
@@ -113,14 +118,20 @@ pub struct Registration {
     pub asks_for_tokens: bool,
 }
 
+impl Registration {
+    /// The same, for this task.
+    pub fn for_task(mut self, task: TaskId) -> Self {
+        self.config.task_id = task.to_string();
+        self
+    }
+}
+
 /// A registered webhook: a subscriber whose place in the log is stored.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Webhook {
     pub config: PushConfig,
     pub dialect: Dialect,
     /// The request that registered it asked for tokens.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub asks_for_tokens: bool,
     /// Everything up to this entry has been delivered.
     pub delivered: Seq,
@@ -145,22 +156,23 @@ impl Webhook {
             wake_at: None,
             given_up: false,
         };
-        webhook.rest(log, now);
+        webhook.release(log, now);
         webhook
     }
 
+    /// When a worker should next look at it.
     pub fn due(&self) -> Option<Time> {
         self.lease.map(|lease| lease.until).or(self.wake_at)
     }
 
     pub fn may_be_called(&self, now: Time) -> bool {
-        let resting = self.lease.is_none() && self.failures == 0;
-        self.due().is_some_and(|due| resting || due <= now)
+        let is_idle = self.lease.is_none() && self.failures == 0;
+        self.due().is_some_and(|due| is_idle || due <= now)
     }
 
     /// Lets go until the task has more to tell.
-    pub fn rest(&mut self, log: &Log, now: Time) {
-        let finished = log.task.state.is_terminal() && !log.has_status_after(self.delivered);
+    pub fn release(&mut self, log: &Log, now: Time) {
+        let finished = log.head.state.is_terminal() && !log.has_status_after(self.delivered);
         // Only a lost wake-up waits for this, so a task that has long been quiet is looked at less.
         let quiet = now - log.entries.last().map_or(now, |entry| entry.at);
         (self.lease, self.wake_at) = (None, (!finished).then_some(now + RECHECK.max(quiet / 10)));

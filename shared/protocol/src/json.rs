@@ -23,6 +23,11 @@ impl Json {
         Self(serde_json::value::to_raw_value(value).expect("maps have string keys"))
     }
 
+    /// Takes JSON that is known to be compact, without the checks that a sender's gets.
+    pub fn trusted(raw: Box<RawValue>) -> Self {
+        Self(raw)
+    }
+
     pub fn as_str(&self) -> &str {
         self.0.get()
     }

@@ -42,11 +42,6 @@ impl Message {
             reference_task_ids: Vec::new(),
         }
     }
-
-    /// The text parts, one to a line.
-    pub fn text(&self) -> String {
-        self.parts.iter().filter_map(Part::as_text).collect::<Vec<_>>().join("\n")
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

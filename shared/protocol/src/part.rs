@@ -137,7 +137,7 @@ struct AnyPart {
     url: Option<String>,
     #[serde(deserialize_with = "lenient::present")]
     data: Option<Json>,
-    file: Option<File>,
+    file: Option<AnyFile>,
     #[serde(deserialize_with = "lenient::non_empty")]
     filename: Option<String>,
     #[serde(alias = "media_type", deserialize_with = "lenient::non_empty")]
@@ -148,7 +148,7 @@ struct AnyPart {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", expecting = "a file object")]
-struct File {
+struct AnyFile {
     bytes: Option<String>,
     uri: Option<String>,
     name: Option<String>,

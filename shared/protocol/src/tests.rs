@@ -87,7 +87,7 @@ proptest! {
 
     #[test]
     fn events_round_trip_in_both_dialects(event in event()) {
-        for written in [Json::of(&event), Json::of(&v03::Event { event: &event, last: false })] {
+        for written in [Json::of(&event), Json::of(&v03::StreamItem { event: &event, last: false })] {
             prop_assert_eq!(&StreamEvent::parse(written.as_str()).unwrap(), &event);
         }
     }

@@ -47,7 +47,7 @@ where
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct File<'a> {
+struct FileV03<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     bytes: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -61,10 +61,10 @@ struct File<'a> {
 impl Serialize for V03<'_, Part> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Part { content, filename: name, media_type: mime_type, metadata } = self.0;
-        let file = File { bytes: None, uri: None, name, mime_type };
+        let file = FileV03 { bytes: None, uri: None, name, mime_type };
         let file = match content {
-            Content::Raw(raw) => File { bytes: Some(raw), ..file },
-            Content::Url(url) => File { uri: Some(url), ..file },
+            Content::Raw(raw) => FileV03 { bytes: Some(raw), ..file },
+            Content::Url(url) => FileV03 { uri: Some(url), ..file },
             Content::Text(text) => {
                 return object!(serializer {
                     "kind": "text"; "text": text; "metadata": metadata, if !metadata.is_empty();
@@ -146,12 +146,12 @@ impl Serialize for V03<'_, Task> {
 }
 
 /// A stream event, and whether the stream ends with it.
-pub struct Event<'a> {
+pub struct StreamItem<'a> {
     pub event: &'a StreamEvent,
     pub last: bool,
 }
 
-impl Serialize for Event<'_> {
+impl Serialize for StreamItem<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self.event {
             StreamEvent::Task(task) => V03(task).serialize(serializer),

@@ -1,15 +1,18 @@
-//! What every function's `main` needs: AWS clients, logs, metrics and the shape of a request.
+//! What every function's `main` needs: its environment, its logs and the shape of a request.
 
-mod aws;
+mod environment;
+mod logs;
 mod request;
-pub mod telemetry;
+mod secrets_file;
 
 use domain::Time;
-use store::{Ambient, System};
+use engine::ports::{Clock, System};
 
-pub use aws::{Environment, warm_up};
+pub use environment::{Environment, warm_up};
 pub use lambda_runtime::Error;
-pub use request::Request;
+pub use logs::start_logs;
+pub use request::HttpRequest;
+pub use secrets_file::SecretsFile;
 
 /// When Lambda ends the invocation.
 pub fn deadline(context: &lambda_runtime::Context) -> Time {

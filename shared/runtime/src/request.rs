@@ -1,3 +1,5 @@
+//! An HTTP request, whichever host received it.
+
 use bytes::Bytes;
 use domain::Time;
 use http::{HeaderMap, Method};
@@ -5,7 +7,7 @@ use lambda_http::RequestExt;
 use lambda_http::request::RequestContext;
 
 /// An HTTP request, from API Gateway or from the local host.
-pub struct Request {
+pub struct HttpRequest {
     pub method: Method,
     /// As sent, without the stage.
     pub path: String,
@@ -15,11 +17,13 @@ pub struct Request {
     pub body: Bytes,
     /// What stood in the URL before `path`: the stage, or a custom domain's base path.
     pub prefix: String,
+    /// For the logs.
     pub id: String,
+    /// When the host cuts it off.
     pub deadline: Time,
 }
 
-impl Request {
+impl HttpRequest {
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name)?.to_str().ok()
     }
@@ -38,7 +42,7 @@ impl Request {
     }
 }
 
-impl From<lambda_http::Request> for Request {
+impl From<lambda_http::Request> for HttpRequest {
     fn from(request: lambda_http::Request) -> Self {
         let sent = request.raw_http_path();
         let (path, prefix) = match request.request_context_ref() {

@@ -3,43 +3,44 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use futures_util::StreamExt;
+use engine::operations::{Operation, Outcome, PeerRequest, Reply};
+use futures_util::{FutureExt, StreamExt};
 use percent_encoding::percent_decode_str;
 use protocol::{Dialect, Error, ErrorKind, Json, Method};
+use runtime::HttpRequest;
 use serde_json::value::RawValue;
 
-use super::{Spelled, encode};
-use crate::call::{Call, Exchange, Ticket, allowance_of};
-use crate::operations::{Answer, Operation, Outcome};
+use super::{Decoded, WebhookShape, WireReply, decode_operation, encode, version};
 use crate::response::{self, Document, Response};
 
 /// A2A's own type, unless the caller lists the types that it takes and that is not among them.
 /// a2a-go lists one, and reads an error only as `application/json`.
-pub(crate) fn media_type(request: &runtime::Request) -> &'static str {
+fn media_type(http: &HttpRequest) -> &'static str {
     const OWN: &str = "application/a2a+json";
     let takes_own =
         |accepted: &str| [OWN, "*/*", "application/*"].iter().any(|it| accepted.contains(it));
-    if request.header("accept").is_none_or(takes_own) { OWN } else { "application/json" }
+    if http.header("accept").is_none_or(takes_own) { OWN } else { "application/json" }
 }
 
-pub(crate) fn refuse(error: &Error, media_type: &'static str) -> Response {
+pub(crate) fn refuse(error: &Error, http: &HttpRequest) -> Response {
     let body = encode(&error.to_http_json());
     Document { status: error.kind.http_status(), retry_after: error.retry_after, body }
-        .send(media_type)
+        .send(media_type(http))
 }
 
 /// `path` is what follows `/a2a/v1/`.
-pub(crate) async fn serve(call: Call, path: &str) -> Response {
-    let call = Arc::new(call);
-    let operation = call.version().and_then(|_| decode(&call, path));
-    let document = |answer: Answer| Document::ok(encode(&Spelled(&answer, Dialect::V1)));
-    let polls = matches!(operation, Ok(Operation::Get(_))).then_some(Method::Get);
-    let media_type = media_type(&call.request);
-    match Exchange::new(&call, Ticket::single(&call, allowance_of(polls))).perform(operation).await
-    {
-        Ok(Outcome::Now(answer)) => document(*answer).send(media_type),
-        Ok(Outcome::Later(answer)) => {
-            response::when_ready(&call, media_type, async move { document(answer.await) }).await
+pub(crate) async fn serve(request: Arc<PeerRequest>, http: &HttpRequest, path: &str) -> Response {
+    let decoded = version(http).and_then(|_| decode(http, path));
+    let shape = decoded.as_ref().map_or_else(|_| WebhookShape::default(), |(_, shape)| *shape);
+    let operation = decoded.map(|(operation, _)| operation);
+    let document = move |reply: Reply| {
+        Document::ok(encode(&WireReply { reply: &reply, dialect: Dialect::V1, shape }))
+    };
+    let poll = matches!(operation, Ok(Operation::Get(_))).then_some(Method::Get);
+    match request.handler(poll).perform(operation).await {
+        Ok(Outcome::Now(reply)) => document(*reply).send(media_type(http)),
+        Ok(Outcome::Later(reply)) => {
+            response::when_ready(&request, media_type(http), reply.map(document)).await
         }
         Ok(Outcome::Stream(updates)) => {
             response::event_stream(updates.map(|update| match update {
@@ -51,11 +52,11 @@ pub(crate) async fn serve(call: Call, path: &str) -> Response {
                 }
             }))
         }
-        Err(error) => refuse(&error, media_type),
+        Err(error) => refuse(&error, http),
     }
 }
 
-fn decode(call: &Call, path: &str) -> Result<Operation, Error> {
+fn decode(http: &HttpRequest, path: &str) -> Result<Decoded, Error> {
     const PUSH: &str = "pushNotificationConfigs";
     let decoded: Vec<_> =
         path.split('/').map(|segment| percent_decode_str(segment).decode_utf8_lossy()).collect();
@@ -65,7 +66,7 @@ fn decode(call: &Call, path: &str) -> Result<Operation, Error> {
     {
         segments = vec!["tasks", id, ":", verb];
     }
-    let (method, ids) = match (call.request.method.as_str(), &segments[..]) {
+    let (method, ids) = match (http.method.as_str(), &segments[..]) {
         ("POST", ["message:send"]) => (Method::Send, vec![]),
         ("POST", ["message:stream"]) => (Method::SendStreaming, vec![]),
         ("GET", ["tasks"]) => (Method::List, vec![]),
@@ -90,18 +91,16 @@ fn decode(call: &Call, path: &str) -> Result<Operation, Error> {
     };
 
     if !matches!(method, Method::Send | Method::SendStreaming | Method::CreatePush) {
-        let query = call.request.query.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        let query = http.query.iter().map(|(key, value)| (key.as_str(), value.as_str()));
         let params: BTreeMap<_, _> =
             query.filter(|(_, value)| !value.is_empty()).chain(ids).collect();
-        return Operation::decode(method, Dialect::V1, Json::of(&params).as_str());
+        return decode_operation(http, method, Dialect::V1, Json::of(&params).as_str());
     }
-    let body = serde_json::from_slice::<&RawValue>(&call.request.body);
+    let body = serde_json::from_slice::<&RawValue>(&http.body);
     let body = body.map_err(|error| ErrorKind::Parse.because(format!("Parse error: {error}")))?;
-    let mut operation = Operation::decode(method, Dialect::V1, body.get())?;
-    if let (Operation::CreatePush(config) | Operation::CreateNestedPush(config), [(_, task)]) =
-        (&mut operation, &ids[..])
-    {
+    let (mut operation, shape) = decode_operation(http, method, Dialect::V1, body.get())?;
+    if let (Operation::CreatePush(config), [(_, task)]) = (&mut operation, &ids[..]) {
         (*task).clone_into(&mut config.task_id);
     }
-    Ok(operation)
+    Ok((operation, shape))
 }

@@ -4,16 +4,14 @@ use std::future::ready;
 use std::sync::Arc;
 
 use domain::limits::{BATCH_ENTRIES, ID_BYTES, RESPONSE_BYTES};
-use futures_util::future::try_join_all;
+use engine::operations::{Handler, Outcome, PeerRequest, Reply};
 use futures_util::{StreamExt, stream};
-use protocol::{Dialect, Error, ErrorKind, Json, Method, v03};
+use protocol::{Dialect, Error, ErrorKind, Json, Method, present, v03};
+use runtime::HttpRequest;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use store::Allowance;
 
-use super::{Spelled, encode};
-use crate::call::{Call, Exchange, Ticket, allowance_of};
-use crate::operations::{Answer, Operation, Outcome};
+use super::{Decoded, WebhookShape, WireReply, decode_operation, encode, version};
 use crate::response::{self, Document, Response};
 
 const MEDIA_TYPE: &str = "application/json";
@@ -36,46 +34,43 @@ struct Identified {
     id: Option<Json>,
 }
 
-fn present<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Json>, D::Error> {
-    Json::deserialize(deserializer).map(Some)
-}
-
 /// Whom a reply goes to. A notification has none.
 #[derive(Clone)]
-struct Addressee {
+struct ReplyTo {
     id: Json,
     dialect: Dialect,
+    shape: WebhookShape,
 }
 
 #[derive(Serialize)]
-struct Success<'a, T> {
+struct RpcSuccess<'a, T> {
     jsonrpc: &'a str,
     id: &'a Json,
     result: T,
 }
 
 #[derive(Serialize)]
-struct Failure<'a> {
+struct RpcFailure<'a> {
     jsonrpc: &'a str,
     id: &'a Json,
     error: serde_json::Value,
 }
 
-impl Addressee {
+impl ReplyTo {
     fn unknown() -> Self {
-        Self { id: Json::of(&()), dialect: Dialect::V1 }
+        Self { id: Json::of(&()), dialect: Dialect::V1, shape: WebhookShape::default() }
     }
 
     fn result(&self, result: impl Serialize) -> Vec<u8> {
-        encode(&Success { jsonrpc: "2.0", id: &self.id, result })
+        encode(&RpcSuccess { jsonrpc: "2.0", id: &self.id, result })
     }
 
-    fn answer(&self, answer: &Answer) -> Vec<u8> {
-        self.result(Spelled(answer, self.dialect))
+    fn reply(&self, reply: &Reply) -> Vec<u8> {
+        self.result(WireReply { reply, dialect: self.dialect, shape: self.shape })
     }
 
     fn refusal(&self, error: &Error) -> Document {
-        let body = encode(&Failure {
+        let body = encode(&RpcFailure {
             jsonrpc: "2.0",
             id: &self.id,
             error: error.to_json_rpc(self.dialect),
@@ -84,65 +79,56 @@ impl Addressee {
     }
 }
 
+/// Where an entry stands in its request.
+#[derive(Clone, Copy, PartialEq)]
+enum Framing {
+    Alone,
+    InBatch,
+}
+
 /// An entry that has been carried out as far as its first byte.
-struct Begun {
-    to: Option<Addressee>,
+struct Performed {
+    to: Option<ReplyTo>,
     streams: bool,
     outcome: Result<Outcome, Error>,
 }
 
 pub(crate) fn refuse(error: &Error) -> Response {
-    Addressee::unknown().refusal(error).send(MEDIA_TYPE)
+    ReplyTo::unknown().refusal(error).send(MEDIA_TYPE)
 }
 
-pub(crate) async fn serve(call: Call) -> Response {
-    let call = Arc::new(call);
-    let body = match serde_json::from_slice::<&RawValue>(&call.request.body) {
+pub(crate) async fn serve(request: Arc<PeerRequest>, http: HttpRequest) -> Response {
+    let body = match serde_json::from_slice::<&RawValue>(&http.body) {
         Ok(body) => body,
         Err(error) => return refuse(&ErrorKind::Parse.because(format!("Parse error: {error}"))),
     };
     let Ok(entries) = serde_json::from_str::<Vec<&RawValue>>(body.get()) else {
-        let exchange = Exchange::new(&call, Ticket::single(&call, allowance(body)));
-        return single(&call, begin(exchange, body, false).await).await;
+        let performed =
+            perform(request.handler(method_of(body)), &http, body, Framing::Alone).await;
+        return single(&request, performed).await;
     };
     if entries.is_empty() {
         return refuse(&invalid("the batch is empty"));
     }
     if entries.len() > BATCH_ENTRIES {
-        if let Err(error) =
-            Exchange::new(&call, Ticket::single(&call, Allowance::Requests)).admitted().await
-        {
+        if let Err(error) = request.handler(None).admitted().await {
             return refuse(&error);
         }
         let error = ErrorKind::TooLarge
             .because(format!("The batch exceeds the {BATCH_ENTRIES} request limit"));
-        return Document { status: 200, ..Addressee::unknown().refusal(&error) }.send(MEDIA_TYPE);
+        return Document { status: 200, ..ReplyTo::unknown().refusal(&error) }.send(MEDIA_TYPE);
     }
-    let tickets = tickets(&call, &entries);
-    if let Err(error) = try_join_all(tickets.iter().map(|ticket| ticket.gate.clone())).await {
-        return refuse(&error);
-    }
-    let entries = entries.into_iter().map(RawValue::to_owned).zip(tickets).collect();
-    response::when_ready(&call, MEDIA_TYPE, batch(call.clone(), entries)).await
-}
-
-fn allowance(entry: &RawValue) -> Allowance {
-    let name = serde_json::from_str::<Envelope>(entry.get()).ok().and_then(|it| it.method);
-    allowance_of(name.as_deref().and_then(Method::named).map(|(method, _)| method))
-}
-
-/// A batch costs one write for each allowance that it draws on.
-fn tickets(call: &Arc<Call>, entries: &[&RawValue]) -> Vec<Ticket> {
-    let allowances: Vec<_> = entries.iter().map(|entry| allowance(entry)).collect();
-    let count =
-        |allowance, among: &[Allowance]| among.iter().filter(|it| **it == allowance).count();
-    let [requests, polls] =
-        [Allowance::Requests, Allowance::Polls].map(|it| call.gate(it, count(it, &allowances)));
-    let ticket = |(place, &allowance)| {
-        let gate = if allowance == Allowance::Polls { polls.clone() } else { requests.clone() };
-        Ticket { allowance, gate, index: count(allowance, &allowances[..place]) }
+    let methods: Vec<_> = entries.iter().map(|entry| method_of(entry)).collect();
+    let entries = match request.handlers(&methods).await {
+        Ok(handlers) => entries.into_iter().map(RawValue::to_owned).zip(handlers).collect(),
+        Err(error) => return refuse(&error),
     };
-    allowances.iter().enumerate().map(ticket).collect()
+    response::when_ready(&request, MEDIA_TYPE, batch(http, entries)).await
+}
+
+fn method_of(entry: &RawValue) -> Option<Method> {
+    let name = serde_json::from_str::<Envelope>(entry.get()).ok()?.method?;
+    Method::named(&name).map(|(method, _)| method)
 }
 
 fn invalid(problem: &str) -> Error {
@@ -150,11 +136,16 @@ fn invalid(problem: &str) -> Error {
 }
 
 /// A notification's reply: a streamed body must not be empty.
-fn silence() -> Document {
+fn no_reply() -> Document {
     Document::ok(b"\n".to_vec())
 }
 
-async fn begin(mut exchange: Exchange, entry: &RawValue, in_batch: bool) -> Begun {
+async fn perform(
+    mut handler: Handler,
+    http: &HttpRequest,
+    entry: &RawValue,
+    framing: Framing,
+) -> Performed {
     let identified = serde_json::from_str::<Identified>(entry.get())
         .ok()
         .filter(|_| entry.get().starts_with('{'));
@@ -175,62 +166,62 @@ async fn begin(mut exchange: Exchange, entry: &RawValue, in_batch: bool) -> Begu
     // A malformed request is answered even without an id.
     let id = id.flatten().or(envelope.is_err().then(|| Json::of(&())));
 
-    let operation = envelope.and_then(|(name, params)| decode(&mut exchange, &name, params));
+    let operation = envelope.and_then(|(name, params)| decode(&mut handler, http, &name, params));
     let (method, operation) =
         operation.map_or_else(|error| (None, Err(error)), |(method, it)| (Some(method), it));
     let streams = method.is_some_and(Method::streams);
-    let operation = operation.and_then(|operation| match id {
-        None => Ok(operation.unattended()),
-        Some(_) if in_batch && streams => {
+    let shape = operation.as_ref().map_or_else(|_| WebhookShape::default(), |(_, shape)| *shape);
+    let operation = operation.and_then(|(operation, _)| match id {
+        None => Ok(operation.without_reply()),
+        Some(_) if framing == Framing::InBatch && streams => {
             Err(ErrorKind::UnsupportedOperation.because("A batch cannot hold a stream"))
         }
         Some(_) => Ok(operation),
     });
-    let outcome = exchange.perform(operation).await;
-    Begun { to: id.map(|id| Addressee { id, dialect: exchange.dialect }), streams, outcome }
+    let outcome = handler.perform(operation).await;
+    Performed { to: id.map(|id| ReplyTo { id, dialect: handler.dialect, shape }), streams, outcome }
 }
 
 /// Chooses the dialect. A slash name is 0.3, unless the request shows OpenClaw's habit of using
 /// one with a 1.0 header or body.
 fn decode(
-    exchange: &mut Exchange,
+    handler: &mut Handler,
+    http: &HttpRequest,
     name: &str,
     params: &str,
-) -> Result<(Method, Result<Operation, Error>), Error> {
+) -> Result<(Method, Result<Decoded, Error>), Error> {
     #[derive(Deserialize)]
     struct Params {
-        message: Message,
+        message: WithRole,
     }
     #[derive(Deserialize)]
-    struct Message {
+    struct WithRole {
         role: String,
     }
     let unknown = || ErrorKind::MethodNotFound.because(format!("Method not found: {name}"));
     let (method, dialect) = Method::named(name).ok_or_else(unknown)?;
-    let version = exchange.call.version();
+    let version = version(http);
     let has_v1_role = || {
         serde_json::from_str::<Params>(params).is_ok_and(|it| it.message.role.starts_with("ROLE_"))
     };
-    exchange.slash = dialect == Dialect::V03;
-    if exchange.slash && version != Ok(Some(Dialect::V1)) && !has_v1_role() {
-        exchange.dialect = Dialect::V03;
+    handler.has_slash_name = dialect == Dialect::V03;
+    if handler.has_slash_name && version != Ok(Some(Dialect::V1)) && !has_v1_role() {
+        handler.dialect = Dialect::V03;
     }
-    Ok((method, version.and_then(|_| Operation::decode(method, exchange.dialect, params))))
+    Ok((method, version.and_then(|_| decode_operation(http, method, handler.dialect, params))))
 }
 
-async fn single(call: &Call, Begun { to, streams, outcome }: Begun) -> Response {
+async fn single(request: &PeerRequest, Performed { to, streams, outcome }: Performed) -> Response {
     let Some(to) = to else {
-        let felt = outcome.err().filter(|error| error.kind.json_rpc_status() != 200);
-        return felt.map_or_else(|| silence().send(MEDIA_TYPE), |error| refuse(&error));
+        let http_error = outcome.err().filter(|error| error.kind.json_rpc_status() != 200);
+        return http_error.map_or_else(|| no_reply().send(MEDIA_TYPE), |error| refuse(&error));
     };
     match outcome {
-        Ok(Outcome::Now(answer)) => Document::ok(to.answer(&answer)).send(MEDIA_TYPE),
-        Ok(Outcome::Later(answer)) => {
-            response::when_ready(
-                call,
-                MEDIA_TYPE,
-                async move { Document::ok(to.answer(&answer.await)) },
-            )
+        Ok(Outcome::Now(reply)) => Document::ok(to.reply(&reply)).send(MEDIA_TYPE),
+        Ok(Outcome::Later(reply)) => {
+            response::when_ready(request, MEDIA_TYPE, async move {
+                Document::ok(to.reply(&reply.await))
+            })
             .await
         }
         Ok(Outcome::Stream(updates)) => {
@@ -239,7 +230,7 @@ async fn single(call: &Call, Begun { to, streams, outcome }: Begun) -> Response 
                     let data = match to.dialect {
                         Dialect::V1 => to.result(&update.event),
                         Dialect::V03 => {
-                            to.result(v03::Event { event: &update.event, last: update.last })
+                            to.result(v03::StreamItem { event: &update.event, last: update.last })
                         }
                     };
                     response::frame(Some(format!("id: {}", update.seq)), &data)
@@ -262,25 +253,25 @@ async fn single(call: &Call, Begun { to, streams, outcome }: Begun) -> Response 
 
 /// Entries begin in order, so messages to one context keep theirs. Their runs overlap, but they
 /// are waited for one at a time, which keeps one task in memory and not thirty.
-async fn batch(call: Arc<Call>, entries: Vec<(Box<RawValue>, Ticket)>) -> Document {
+async fn batch(http: HttpRequest, entries: Vec<(Box<RawValue>, Handler)>) -> Document {
     let mut replies =
         Replies { room: RESPONSE_BYTES - entries.len() * REFUSAL_BYTES, ..Replies::default() };
     let mut waiting = Vec::new();
-    for (index, (entry, ticket)) in entries.into_iter().enumerate() {
-        let Begun { to: Some(to), outcome, .. } =
-            begin(Exchange::new(&call, ticket), &entry, true).await
+    for (index, (entry, handler)) in entries.into_iter().enumerate() {
+        let Performed { to: Some(to), outcome, .. } =
+            perform(handler, &http, &entry, Framing::InBatch).await
         else {
             continue;
         };
         match outcome {
-            Ok(Outcome::Now(answer)) => replies.answer(index, &to, &answer),
-            Ok(Outcome::Later(answer)) => waiting.push((index, to, answer)),
-            Ok(Outcome::Stream(_)) => unreachable!("`begin` refuses streams in a batch"),
+            Ok(Outcome::Now(reply)) => replies.reply(index, &to, &reply),
+            Ok(Outcome::Later(reply)) => waiting.push((index, to, reply)),
+            Ok(Outcome::Stream(_)) => unreachable!("`perform` refuses streams in a batch"),
             Err(error) => replies.refuse(index, &to, &error),
         }
     }
-    for (index, to, answer) in waiting {
-        replies.answer(index, &to, &answer.await);
+    for (index, to, reply) in waiting {
+        replies.reply(index, &to, &reply.await);
     }
     replies.into_document()
 }
@@ -294,11 +285,11 @@ struct Replies {
 }
 
 impl Replies {
-    fn answer(&mut self, index: usize, to: &Addressee, answer: &Answer) {
-        let body = to.answer(answer);
+    fn reply(&mut self, index: usize, to: &ReplyTo, reply: &Reply) {
+        let body = to.reply(reply);
         let Some(room) = self.room.checked_sub(body.len()) else {
-            let advice = match answer {
-                Answer::Sent(task) | Answer::Task(task) => {
+            let advice = match reply {
+                Reply::Sent(task) | Reply::Task(task) => {
                     format!("get task {} on its own", task.id)
                 }
                 _ => "send this request on its own".to_owned(),
@@ -311,7 +302,7 @@ impl Replies {
         self.bodies.insert(index, body);
     }
 
-    fn refuse(&mut self, index: usize, to: &Addressee, error: &Error) {
+    fn refuse(&mut self, index: usize, to: &ReplyTo, error: &Error) {
         self.retry_after = self.retry_after.max(error.retry_after);
         self.unavailable += usize::from(error.kind == ErrorKind::Unavailable);
         self.bodies.insert(index, to.refusal(error).body);
@@ -319,7 +310,7 @@ impl Replies {
 
     fn into_document(self) -> Document {
         if self.bodies.is_empty() {
-            return silence();
+            return no_reply();
         }
         let status = if self.unavailable == self.bodies.len() { 503 } else { 200 };
         let bodies: Vec<_> = self.bodies.into_values().collect();

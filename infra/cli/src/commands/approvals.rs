@@ -4,13 +4,14 @@ use domain::approval::Decision;
 use crate::args::ApprovalsCommand;
 use crate::target::Target;
 use crate::terminal::{Output, table};
+use crate::views::{self, ApprovalRow};
 
 pub(crate) async fn run(target: &Target, command: ApprovalsCommand, out: Output) -> Result<()> {
     let (id, decision) = match command {
         ApprovalsCommand::Approve { id } => (id, Decision::Approve),
         ApprovalsCommand::Deny { id } => (id, Decision::Deny),
         ApprovalsCommand::List => {
-            out.show(&target.waiting_approvals().await?, |waiting| {
+            out.show(&views::waiting_approvals(&target.operator).await?, |waiting| {
                 let rows = waiting.iter().map(|row| {
                     let approval = &row.approval;
                     let cells: [&dyn ToString; 5] = [
@@ -31,6 +32,15 @@ pub(crate) async fn run(target: &Target, command: ApprovalsCommand, out: Output)
             return Ok(());
         }
     };
-    out.show(&target.decide(&id, decision).await?, |row| format!("{id} is {}.", row.outcome()));
+    let row = decide(target, &id, decision).await?;
+    out.show(&row, |row| format!("{id} is {}.", row.approval.outcome_in_words()));
     Ok(())
+}
+
+/// Decides in the name of whoever is logged in here.
+pub(crate) async fn decide(target: &Target, id: &str, decision: Decision) -> Result<ApprovalRow> {
+    let user = std::env::var("USER").or_else(|_| std::env::var("USERNAME"));
+    let (task, approval) =
+        target.operator.decide(id, decision, user.as_deref().unwrap_or("unknown")).await?;
+    Ok(ApprovalRow::of(&task, approval))
 }

@@ -6,10 +6,11 @@ use anyhow::{Context, Result, bail, ensure};
 use aws_sdk_lambda::primitives::Blob;
 use domain::config::TenantConfig;
 use domain::{AgentId, PeerName};
+use engine::ports::Job;
+use engine::worker::JobReport;
 use protocol::Json;
 use serde::Serialize;
 use serde_json::{Value, json};
-use store::Job;
 
 use super::send::Destination;
 use crate::target::Target;
@@ -17,7 +18,7 @@ use crate::terminal::{self, Output};
 
 /// A waiting send holds two of Lambda's slots, and new accounts may have only ten.
 const LEAST_CONCURRENCY: i32 = 50;
-const TASK_PATIENCE: Duration = Duration::from_secs(120);
+const TASK_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Serialize)]
 struct Finding {
@@ -34,7 +35,7 @@ struct Doctor<'a> {
 }
 
 pub(crate) async fn run(target: &Target, peer: Option<PeerName>, out: Output) -> Result<()> {
-    let config = target.config().await?;
+    let config = target.operator.config().await?;
     let http = reqwest::Client::builder()
         .timeout(Duration::from_secs(15))
         .redirect(reqwest::redirect::Policy::none());
@@ -85,11 +86,11 @@ impl Doctor<'_> {
     }
 
     async fn token(&self) -> Result<String> {
-        let peer = self.target.inbound_peer(self.peer.as_ref()).await?.name;
+        let peer = self.target.operator.inbound_peer(self.peer.as_ref()).await?.name;
         let request = self
             .http
             .post(format!("{}a2a/v1", self.target.own_url()))
-            .bearer_auth(self.target.token(&peer).await?.reveal());
+            .bearer_auth(self.target.operator.token(&peer).await?.reveal());
         let response = request
             .json(&json!({ "jsonrpc": "2.0", "id": 1, "method": "GetExtendedAgentCard" }))
             .send()
@@ -104,15 +105,15 @@ impl Doctor<'_> {
 
     /// The worker does the asking, since it is the worker's network and keys that matter.
     async fn backend(&self, agent: &AgentId) -> Result<String> {
-        let job = Job::Probe { tenant: self.target.tenant.clone(), agent: agent.clone() };
+        let job = Job::Probe { tenant: self.target.operator.tenant.clone(), agent: agent.clone() };
         let invoke =
             self.target.lambda.invoke().function_name(format!("{}-worker", self.target.stack));
         let output = invoke.payload(Blob::new(Json::of(&job).as_str())).send().await;
         let output = output
-            .map_err(|error| store::Error::of_call("Invoke", &error))
+            .map_err(|error| aws::call_failed("Invoke", error))
             .context("cannot invoke the worker")?;
         ensure!(output.function_error.is_none(), "the worker failed; check its log");
-        match serde_json::from_slice::<worker::Report>(output.payload.unwrap_or_default().as_ref())?
+        match serde_json::from_slice::<JobReport>(output.payload.unwrap_or_default().as_ref())?
             .problem
         {
             Some(problem) => bail!(problem),
@@ -122,8 +123,7 @@ impl Doctor<'_> {
 
     async fn concurrency(&self) -> Result<String> {
         let settings = self.target.lambda.get_account_settings().send().await;
-        let settings =
-            settings.map_err(|error| store::Error::of_call("GetAccountSettings", &error))?;
+        let settings = settings.map_err(|error| aws::call_failed("GetAccountSettings", error))?;
         let Some(limit) = settings.account_limit else {
             return Ok("no limit is reported".to_owned());
         };
@@ -140,7 +140,7 @@ impl Doctor<'_> {
         let destination = Destination::gateway(self.target, self.peer.as_ref(), None).await?;
         let exchange =
             destination.exchange("This is a connection test. Answer with one word.", None, |_| {});
-        let sent = tokio::time::timeout(TASK_PATIENCE, exchange).await;
+        let sent = tokio::time::timeout(TASK_TIMEOUT, exchange).await;
         let mut sent = sent.context("no answer in two minutes; see `a2a-gateway tasks list`")??;
         self.target.explain(&mut sent).await;
         let id = sent.id.unwrap_or_default();

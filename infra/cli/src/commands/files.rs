@@ -5,9 +5,10 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use domain::sharing::check_sharing;
 use serde_json::json;
 
-use crate::config::{self, Desired};
+use crate::config;
 use crate::target::Deployment;
 use crate::terminal::{self, Output};
 
@@ -22,8 +23,8 @@ pub(crate) fn init(file: &Path, out: Output) -> Result<()> {
 }
 
 pub(crate) fn check(file: &Path, out: Output) -> Result<()> {
-    let desired = Desired::load(file, &Deployment::local())?;
-    config::check_sharing(&[desired.exposure(&domain::Tenant::default())])?;
+    let desired = config::load(file, &Deployment::local())?;
+    check_sharing(&[desired.exposure(&domain::Tenant::default())]).map_err(anyhow::Error::msg)?;
     let peers: std::collections::BTreeMap<_, _> =
         desired.peers.iter().map(|(name, peer)| (name, &peer.settings)).collect();
     out.show(&json!({ "settings": desired.config, "peers": peers }), |_| {

@@ -1,18 +1,20 @@
-use std::time::Duration;
-
 use anyhow::Result;
-use domain::token::{PeerSecret, Token};
+use domain::text::list;
+use domain::token::Token;
+use engine::control::OldTokens;
 use serde_json::json;
 
 use crate::args::PeerCommand;
 use crate::target::Target;
-use crate::terminal::{self, Output, list, table};
+use crate::terminal::{self, Output, table};
+use crate::views;
 
 pub(crate) async fn run(target: &Target, command: PeerCommand, out: Output) -> Result<()> {
+    let operator = &target.operator;
     let show_token =
         |token: &Token| out.show(&json!({ "token": token }), |_| token.reveal().to_owned());
     match command {
-        PeerCommand::List => out.show(&target.peer_rows().await?, |peers| {
+        PeerCommand::List => out.show(&views::peers(operator).await?, |peers| {
             let rows = peers.iter().map(|peer| {
                 [
                     peer.name.to_string(),
@@ -34,29 +36,20 @@ pub(crate) async fn run(target: &Target, command: PeerCommand, out: Output) -> R
             )
         }),
         PeerCommand::Token { name } => {
-            target.inbound_peer(Some(&name)).await?;
-            show_token(&target.token(&name).await?);
+            operator.inbound_peer(Some(&name)).await?;
+            show_token(&operator.token(&name).await?);
         }
         PeerCommand::Rotate { name, now } => {
-            target.inbound_peer(Some(&name)).await?;
-            let token = target.store.issue_token(&name);
-            let until = target.store.now()
-                + Duration::from_secs(target.config().await?.token_overlap_minutes * 60);
-            let secret = if now {
-                PeerSecret::only(token.clone())
-            } else {
-                target.secret(&name).await?.rotated(token.clone(), until)
-            };
-            target.set_secret(&name, &secret).await?;
-            show_token(&token);
+            let old = if now { OldTokens::End } else { OldTokens::Overlap };
+            let secret = operator.rotate(&name, old).await?;
+            secret.token.iter().for_each(show_token);
             terminal::note(match secret.previous {
-                Some(_) => format!("The old token works until {until}."),
+                Some(previous) => format!("The old token works until {}.", previous.until),
                 None => "Older tokens stop within 30 s.".to_owned(),
             });
         }
         PeerCommand::Revoke { name } => {
-            target.inbound_peer(Some(&name)).await?;
-            target.set_secret(&name, &PeerSecret::default()).await?;
+            operator.revoke(&name).await?;
             out.show(&json!({ "revoked": name }), |_| {
                 format!("The tokens of {name} stop within 30 s.")
             });

@@ -1,22 +1,22 @@
 //! Sends a task as any A2A client would, by way of the `a2a` backend.
 
 use anyhow::{Context, Result, bail, ensure};
-use backends::{Caller, Connector, Credentials, Event, Events, Turn};
 use domain::abilities::Files;
-use domain::config::{Backend, is_loopback};
+use domain::config::{BackendConfig, is_loopback};
 use domain::output::Assembly;
+use domain::run::RunEvent;
+use domain::text::{Detail, list, parts_as_text};
 use domain::token::Token;
 use domain::{AgentId, ContextId, PeerName, TaskId};
+use engine::ports::{Backends, Caller, Credentials, Random, RunEvents, System, Turn};
 use futures_util::StreamExt;
 use protocol::{Artifact, Message, Part, Role};
 use serde::Serialize;
-use store::secrets::backend_secret;
-use store::{Ambient, System};
 use url::Url;
 
-use crate::args::{Place, Send, misuse};
-use crate::target::Target;
-use crate::terminal::{self, Output, Streamed, list};
+use crate::args::{Send, TargetArgs, misuse};
+use crate::target::{Target, local_backends};
+use crate::terminal::{self, Output, Streamed};
 use crate::views::words;
 
 pub(crate) struct Destination {
@@ -26,7 +26,7 @@ pub(crate) struct Destination {
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Sent {
+pub(crate) struct SendResult {
     pub(crate) id: Option<String>,
     context_id: String,
     pub(crate) state: &'static str,
@@ -35,7 +35,7 @@ pub(crate) struct Sent {
     artifacts: Vec<Artifact>,
 }
 
-pub(crate) async fn run(place: &Place, options: Send, out: Output) -> Result<()> {
+pub(crate) async fn run(args: &TargetArgs, options: Send, out: Output) -> Result<()> {
     let mut own = None;
     let (destination, text) = match (&options.words[..], options.url) {
         ([text], _)
@@ -52,7 +52,7 @@ pub(crate) async fn run(place: &Place, options: Send, out: Output) -> Result<()>
             (Destination { url, token }, text)
         }
         ([text], None) => {
-            let target = own.insert(Target::open(place).await?);
+            let target = own.insert(Target::open(args).await?);
             (
                 Destination::gateway(target, options.peer.as_ref(), options.agent.as_ref()).await?,
                 text,
@@ -60,15 +60,15 @@ pub(crate) async fn run(place: &Place, options: Send, out: Output) -> Result<()>
         }
         ([to, text], None) if to.starts_with("a2a:") => {
             let name = to["a2a:".len()..].parse().map_err(anyhow::Error::msg)?;
-            (Destination::peer(&Target::open(place).await?, &name).await?, text)
+            (Destination::peer(&Target::open(args).await?, &name).await?, text)
         }
         _ => misuse("give one text, in quotes, after either a2a:PEER or --url"),
     };
     let mut printed = Streamed::default();
     let sent = destination.exchange(text, options.context, |event| match event {
         _ if out.json => {}
-        Event::Output(chunk) => printed.write(&words(&chunk.artifact.parts), chunk.append),
-        Event::Progress(parts) => printed.interrupt(&words(parts)),
+        RunEvent::Output(chunk) => printed.write(&words(&chunk.artifact.parts), chunk.append),
+        RunEvent::Progress(parts) => printed.interrupt(&words(parts)),
         _ => {}
     });
     let mut sent = sent.await?;
@@ -99,13 +99,14 @@ impl Destination {
     ) -> Result<Self> {
         let scope = agent.map(|agent| format!("agents/{agent}/")).unwrap_or_default();
         let url = format!("{}{scope}a2a/v1", target.own_url());
-        let (config, peer) = (target.config().await?, target.inbound_peer(peer).await?);
+        let (config, peer) =
+            (target.operator.config().await?, target.operator.inbound_peer(peer).await?);
         ensure!(config.enabled, "the config says `enabled: false`, so every call is refused");
         let reachable = config.reachable(&peer);
         if let Some(agent) = agent.filter(|agent| !reachable.contains(agent)) {
             bail!("peer {} does not reach {agent}; it reaches {}", peer.name, list(reachable));
         }
-        let token = target.token(&peer.name).await?;
+        let token = target.operator.token(&peer.name).await?;
         Ok(Self {
             url: url
                 .parse()
@@ -115,24 +116,20 @@ impl Destination {
     }
 
     async fn peer(target: &Target, name: &PeerName) -> Result<Self> {
-        let settings = target.peer(name).await?.settings;
-        let url =
-            settings.url.with_context(|| format!("peer {name} has no `url` in the config"))?;
-        let token = match settings.outbound_key {
-            Some(key) => target.store.secrets.get(&backend_secret(&target.tenant, &key)).await?,
-            None => None,
-        };
-        Ok(Self { url, token: token.as_deref().map(Token::new) })
+        let peer = target.operator.peer(name).await?;
+        let url = peer.settings.url.clone();
+        let url = url.with_context(|| format!("peer {name} has no `url` in the config"))?;
+        Ok(Self { url, token: target.operator.outbound_token(&peer).await? })
     }
 
-    pub(crate) fn start(self, text: &str, context: &ContextId) -> Result<Events> {
+    pub(crate) fn start(self, text: &str, context: &ContextId) -> Result<RunEvents> {
         ensure!(!text.trim().is_empty(), "the text is empty");
         let message = Message::new(Role::User, "cli".to_owned(), vec![Part::text(text)]);
-        let caller = Caller::of_operator(TaskId::generated(System.random()), context.clone());
+        let caller = Caller::of_operator(TaskId::generated(System.bits()), context.clone());
         let credentials = Credentials { key: self.token, ..Credentials::default() };
-        Ok(Connector::new(None)?
-            .connect(
-                &Backend::A2a { url: self.url, tenant: None, forward: Default::default() },
+        Ok(local_backends()?
+            .open(
+                &BackendConfig::A2a { url: self.url, tenant: None, forward: Default::default() },
                 &credentials,
                 caller,
             )
@@ -144,43 +141,45 @@ impl Destination {
         self,
         text: &str,
         context: Option<ContextId>,
-        mut watch: impl FnMut(&Event),
-    ) -> Result<Sent> {
-        let context = context.unwrap_or_else(|| ContextId::generated(System.random()));
+        mut watch: impl FnMut(&RunEvent),
+    ) -> Result<SendResult> {
+        let context = context.unwrap_or_else(|| ContextId::generated(System.bits()));
         let url = self.url.clone();
         let mut events = self.start(text, &context)?;
-        let mut sent = Sent { context_id: context.to_string(), ..Sent::default() };
+        let mut sent = SendResult { context_id: context.to_string(), ..SendResult::default() };
         let mut output = Assembly::default();
         while sent.state.is_empty() {
             let event = events.next().await.context("the answer ended early")?;
             watch(&event);
             match event {
-                Event::Started(run) => sent.id = backends::a2a_task_id(&run),
-                Event::Output(chunk) => output.add(&chunk),
-                Event::Done => sent.state = "completed",
-                Event::DoneSaying(parts) => {
+                RunEvent::Started(run) => sent.id = backends::a2a_task_id(&run),
+                RunEvent::Output(chunk) => output.add(&chunk),
+                RunEvent::Done => sent.state = "completed",
+                RunEvent::DoneSaying(parts) => {
                     (sent.state, sent.message) = ("completed", Some(words(&parts)))
                 }
-                Event::Paused(pause) => {
+                RunEvent::Paused(pause) => {
                     (sent.state, sent.message) = ("input-required", Some(words(&pause.parts)))
                 }
-                Event::Stopped => {
+                RunEvent::Stopped => {
                     (sent.state, sent.message) =
                         ("canceled", Some("The task was canceled.".to_owned()))
                 }
-                Event::Failed(reason) if sent.id.is_none() => bail!(
+                RunEvent::Failed(reason) if sent.id.is_none() => bail!(
                     "{url} took no task: {reason} Check the token (with --url, A2A_TOKEN), and that this is the JSON-RPC endpoint, as in …/a2a/v1. A gateway takes up to 30 s to follow an apply."
                 ),
-                Event::Failed(failure) => {
+                RunEvent::Failed(failure) => {
                     (sent.state, sent.message) = ("failed", Some(failure.to_string()))
                 }
-                Event::Lost(reason) => bail!(reason),
-                Event::Busy(..) => {
+                RunEvent::Lost(reason) => bail!(reason),
+                RunEvent::Busy(..) => {
                     bail!("{url} cannot be reached, or its rate limit is used up")
                 }
-                Event::Context(id) => sent.context_id = id,
-                Event::Progress(_) | Event::Lapsed | Event::HistoryTooLong | Event::Unstoppable => {
-                }
+                RunEvent::Context(id) => sent.context_id = id,
+                RunEvent::Progress(_)
+                | RunEvent::Lapsed
+                | RunEvent::HistoryTooLong
+                | RunEvent::Unstoppable => {}
             }
         }
         sent.artifacts = output.into_artifacts();
@@ -196,14 +195,16 @@ impl Destination {
 
 impl Target {
     /// Why a task of this gateway ended as it did, with the agent's own words.
-    pub(crate) async fn explain(&self, sent: &mut Sent) {
+    pub(crate) async fn explain(&self, sent: &mut SendResult) {
         let Some(id) = sent.id.as_ref().and_then(|id| id.parse().ok()) else { return };
-        if let Ok(log) = self.task(id).await
+        if let Ok(log) = self.operator.task(id).await
             && let Some(message) = log.status().and_then(|status| status.message)
         {
             let said = log.failure().map(|cause| format!(" The agent said: {cause}"));
-            (sent.state, sent.message) =
-                (log.task.state.name(), Some(message.text() + &said.unwrap_or_default()));
+            (sent.state, sent.message) = (
+                log.head.state.name(),
+                Some(parts_as_text(&message.parts, Detail::Text) + &said.unwrap_or_default()),
+            );
         }
     }
 }

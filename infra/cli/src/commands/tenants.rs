@@ -1,19 +1,18 @@
 use std::io::IsTerminal;
 
 use anyhow::{Result, ensure};
+use domain::text::list;
 use domain::{AgentId, Tenant};
-use protocol::State;
+use engine::control::Operator;
 use serde::Serialize;
 use serde_json::json;
 
-use super::apply;
-use crate::args::{TaskFilter, TenantCommand};
-use crate::target::{Target, each};
-use crate::terminal::{self, Output, list, table};
-use crate::views::TaskRow;
+use crate::args::TenantCommand;
+use crate::target::Target;
+use crate::terminal::{self, Output, table};
 
 #[derive(Serialize)]
-struct Row {
+struct TenantRow {
     tenant: Tenant,
     name: String,
     agents: Vec<AgentId>,
@@ -22,9 +21,9 @@ struct Row {
 pub(crate) async fn run(target: Target, command: TenantCommand, out: Output) -> Result<()> {
     match command {
         TenantCommand::List => {
-            let tenants = target.store.tenants().await?.into_iter();
+            let tenants = target.operator.engine.store.configs.all().await?.into_iter();
             let rows: Vec<_> = tenants
-                .map(|(tenant, it)| Row {
+                .map(|(tenant, it)| TenantRow {
                     tenant,
                     name: it.name,
                     agents: it.agents.into_keys().collect(),
@@ -38,41 +37,16 @@ pub(crate) async fn run(target: Target, command: TenantCommand, out: Output) -> 
             });
         }
         TenantCommand::Remove { name, yes } => {
-            let target = &Target { tenant: name, ..target };
-            let (config, peers) =
-                (target.config().await?, target.store.peers(&target.tenant).await?);
+            let operator = Operator { tenant: name, ..target.operator };
+            operator.config().await?;
             if !yes {
-                confirm(&target.tenant, peers.len())?;
+                confirm(&operator.tenant, operator.peers().await?.len())?;
             }
-            cancel_unfinished(target).await?;
-            apply::remove_keys(target, apply::key_names(target, &config, &peers).await?).await?;
-            each(
-                "Removing peers",
-                peers,
-                |peer| async move { apply::remove_peer(target, &peer).await },
-            )
-            .await?;
-            target.store.delete_tenant(&target.tenant).await?;
-            out.show(&json!({ "removed": target.tenant }), |_| {
-                format!("Removed {}. Its peers are locked out within 30 s.", target.tenant)
+            operator.remove_tenant().await?;
+            out.show(&json!({ "removed": operator.tenant }), |_| {
+                format!("Removed {}. Its peers are locked out within 30 s.", operator.tenant)
             });
         }
-    }
-    Ok(())
-}
-
-/// Without the tenant's agents and keys, nobody could stop these runs.
-async fn cancel_unfinished(target: &Target) -> Result<()> {
-    // Queued tasks go first, or each would start as the one ahead of it stops.
-    for state in [State::Submitted, State::Working, State::InputRequired] {
-        let filter = TaskFilter { peer: None, state: Some(state), limit: Some(u16::MAX) };
-        let cancel = |task: TaskRow| async move {
-            if let Err(error) = target.cancel(task.id).await {
-                terminal::note(format!("task {} was not canceled: {error:#}", task.id));
-            }
-            Ok(())
-        };
-        each("Canceling tasks", target.tasks(&filter).await?, cancel).await?;
     }
     Ok(())
 }

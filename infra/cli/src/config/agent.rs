@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use domain::config::{Agent, Backend, Forward, PeerSettings};
+use domain::config::{Agent, BackendConfig, Forward, PeerSettings};
 use domain::limits::{HANDOVER_MARGIN, HISTORY_TURNS};
 use domain::token::Token;
 use domain::{AgentId, PeerName};
+use engine::control::DesiredPeer;
 use protocol::Json;
 use reqwest::header::{HeaderName, HeaderValue};
 use serde_json::{Map, Value, json};
 
-use super::DesiredPeer;
-use super::file::{self, Forwarded, Kind, Pauses};
-use super::resolve::{Surroundings, within};
+use super::file::{self, BackendKind, Forwarded, Pauses};
+use super::resolver::{Resolver, within};
 use crate::target::Deployment;
 
 const FOR_ALL: &[&str] = &[
@@ -29,7 +29,7 @@ const FOR_SERVERS: &[&str] = &["url", "apiKey", "headers", "allowHttp"];
 const ADDRESS: [&str; 4] = ["url", "apiKey", "headers", "peer"];
 const THIRTY_DAYS_MS: u64 = 2_592_000_000;
 
-impl Kind {
+impl BackendKind {
     pub(super) fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
@@ -54,12 +54,12 @@ impl Kind {
 }
 
 /// The keys that are set.
-fn given(settings: &file::Agent) -> Map<String, Value> {
+fn given(settings: &file::AgentEntry) -> Map<String, Value> {
     let Value::Object(fields) = json!(settings) else { return Map::new() };
     fields.into_iter().filter(|(_, value)| !value.is_null()).collect()
 }
 
-pub(super) fn check_keys(kind: Kind, settings: &file::Agent) -> Result<()> {
+pub(super) fn check_keys(kind: BackendKind, settings: &file::AgentEntry) -> Result<()> {
     let own = kind.keys().concat();
     if let Some((key, _)) = given(settings)
         .iter()
@@ -81,7 +81,7 @@ pub(super) fn check_keys(kind: Kind, settings: &file::Agent) -> Result<()> {
 }
 
 /// `A2A_HERMES_URL` and the like.
-fn from_environment(kind: Kind, deployment: &Deployment) -> Map<String, Value> {
+fn from_environment(kind: BackendKind, deployment: &Deployment) -> Map<String, Value> {
     let names =
         [("url", "URL"), ("apiKey", "API_KEY"), ("model", "MODEL"), ("timeoutMs", "TIMEOUT_MS")];
     let set = names.into_iter().filter_map(|(key, suffix)| {
@@ -95,11 +95,11 @@ fn from_environment(kind: Kind, deployment: &Deployment) -> Map<String, Value> {
 }
 
 fn inherit(
-    kind: Kind,
-    own: &file::Agent,
-    defaults: Option<&file::Agent>,
+    kind: BackendKind,
+    own: &file::AgentEntry,
+    defaults: Option<&file::AgentEntry>,
     deployment: &Deployment,
-) -> Result<file::Agent> {
+) -> Result<file::AgentEntry> {
     let mut merged = given(own);
     for mut layer in [defaults.map(given).unwrap_or_default(), from_environment(kind, deployment)] {
         if ADDRESS.iter().any(|key| merged.contains_key(*key)) {
@@ -119,14 +119,14 @@ fn inherit(
 
 pub(super) fn resolve(
     id: &AgentId,
-    own: &file::Agent,
-    defaults: &BTreeMap<String, file::Agent>,
+    own: &file::AgentEntry,
+    defaults: &BTreeMap<String, file::AgentEntry>,
     peers: &BTreeMap<PeerName, DesiredPeer>,
-    surroundings: &mut Surroundings<'_>,
+    resolver: &mut Resolver<'_>,
 ) -> Result<Agent> {
     let kind = own.backend.context("backend: it is missing; use echo, openai, hermes, openclaw, langgraph, crewai, lambda or a2a")?;
     check_keys(kind, own)?;
-    let settings = inherit(kind, own, defaults.get(&kind.name()), surroundings.deployment)?;
+    let settings = inherit(kind, own, defaults.get(&kind.name()), resolver.deployment)?;
     let usual = Agent::default();
     let mut agent = Agent {
         description: settings.description.clone(),
@@ -150,11 +150,11 @@ pub(super) fn resolve(
         .as_ref()
         .map(|name| peers.get(name).with_context(|| format!("peer: there is no peer {name}")));
     let downstream = downstream.transpose()?.map(|peer| &peer.settings);
-    agent.backend = backend(kind, settings.clone(), downstream, surroundings)?;
+    agent.backend = backend(kind, settings.clone(), downstream, resolver)?;
     agent.key = downstream.and_then(|peer| peer.outbound_key.clone());
     if let Some(url) = agent.backend.url() {
         if let Some(key) = &settings.api_key {
-            agent.key = Some(surroundings.keep(format!("agent.{id}"), url, key).context("apiKey")?);
+            agent.key = Some(resolver.keep(format!("agent.{id}"), url, key).context("apiKey")?);
         }
         if let Some(headers) = &settings.headers {
             for (name, value) in headers {
@@ -165,23 +165,23 @@ pub(super) fn resolve(
                 );
             }
             agent.headers = Some(
-                surroundings
+                resolver
                     .keep(format!("headers.{id}"), url, &Token::new(Json::of(headers).as_str()))
                     .context("headers")?,
             );
         }
     }
-    agent.timeout_ms = timeout(&agent, settings.timeout_ms, surroundings.deployment)?;
+    agent.timeout_ms = timeout(&agent, settings.timeout_ms, resolver.deployment)?;
     Ok(agent)
 }
 
 fn backend(
-    kind: Kind,
-    settings: file::Agent,
+    kind: BackendKind,
+    settings: file::AgentEntry,
     downstream: Option<&PeerSettings>,
-    surroundings: &Surroundings<'_>,
-) -> Result<Backend> {
-    let file::Agent { model, instructions, agent, .. } = settings;
+    resolver: &Resolver<'_>,
+) -> Result<BackendConfig> {
+    let file::AgentEntry { model, instructions, agent, .. } = settings;
     let images = settings.images == Some(true);
     let forwards = |what| settings.forward.as_ref().is_some_and(|all| all.contains(&what));
     let forward =
@@ -191,12 +191,12 @@ fn backend(
             .url
             .clone()
             .context("url: it is missing (a URL and its key are inherited only together)")?;
-        surroundings.check_url(&url, settings.allow_http == Some(true)).context("url")?;
+        resolver.check_url(&url, settings.allow_http == Some(true)).context("url")?;
         anyhow::Ok(url)
     };
     Ok(match kind {
-        Kind::Echo => Backend::Echo,
-        Kind::A2a => {
+        BackendKind::Echo => BackendConfig::Echo,
+        BackendKind::A2a => {
             let url = match downstream {
                 Some(_) if settings.url.is_some() || settings.api_key.is_some() => {
                     bail!(
@@ -210,18 +210,25 @@ fn backend(
                 !url.path().contains("/.well-known/"),
                 "url: this is the address of a card; give the JSON-RPC endpoint that the card names"
             );
-            Backend::A2a { url, tenant: settings.tenant, forward }
+            BackendConfig::A2a { url, tenant: settings.tenant, forward }
         }
-        Kind::OpenAi => {
+        BackendKind::OpenAi => {
             let body = settings.body.clone().unwrap_or_default();
             if let Some(key) = ["messages", "stream"].iter().find(|key| body.contains_key(**key)) {
                 bail!("body.{key}: the gateway writes this field itself; leave it out");
             }
             let model = model.context("model: it is missing");
-            Backend::OpenAi { url: url()?, model: model?, instructions, images, body, forward }
+            BackendConfig::OpenAi {
+                url: url()?,
+                model: model?,
+                instructions,
+                images,
+                body,
+                forward,
+            }
         }
-        Kind::Hermes => Backend::Hermes { url: url()?, model, instructions },
-        Kind::OpenClaw => {
+        BackendKind::Hermes => BackendConfig::Hermes { url: url()?, model, instructions },
+        BackendKind::OpenClaw => {
             let is_bearer = |(name, value): (&String, &Token)| {
                 name.eq_ignore_ascii_case("authorization")
                     && value.reveal().to_lowercase().starts_with("bearer ")
@@ -234,30 +241,30 @@ fn backend(
                  its trusted-proxy mode, with `headers` and no bearer token; or backend: \"a2a\" to its A2A channel. \
                  To accept the risk, set allowOwnerTools: true"
             );
-            Backend::OpenClaw { url: url()?, agent, instructions }
+            BackendConfig::OpenClaw { url: url()?, agent, instructions }
         }
-        Kind::LangGraph => Backend::LangGraph {
+        BackendKind::LangGraph => BackendConfig::LangGraph {
             url: url()?,
             assistant: settings.assistant.unwrap_or("agent".to_owned()),
             images,
             output_key: settings.output_key,
         },
-        Kind::CrewAi => {
+        BackendKind::CrewAi => {
             let (url, inputs) = (url()?, settings.inputs.unwrap_or_default());
             let input = settings.input.unwrap_or("message".to_owned());
             ensure!(
                 !inputs.contains_key(&input),
                 "inputs.{input}: this input takes the peer's text; name another in `input`"
             );
-            Backend::CrewAi { url, input, inputs }
+            BackendConfig::CrewAi { url, input, inputs }
         }
-        Kind::Lambda => {
+        BackendKind::Lambda => {
             let function = settings.function.context("function: it is missing")?;
             ensure!(
-                may_invoke(surroundings.deployment, &function),
+                may_invoke(resolver.deployment, &function),
                 "function: the worker may not invoke {function}; add its ARN to the stack's AgentFunctionArns"
             );
-            Backend::Lambda { function }
+            BackendConfig::Lambda { function }
         }
     })
 }

@@ -13,7 +13,7 @@ use url::Url;
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 #[schemars(title = "a2a-gateway config")]
-pub(super) struct File {
+pub(super) struct ConfigFile {
     /// Where an editor finds this schema.
     #[serde(rename = "$schema")]
     _schema: Option<String>,
@@ -40,7 +40,7 @@ pub(super) struct File {
     /// Requests per peer in a sliding minute, beside twenty times as many polls; 0 is no limit. Default 30.
     pub(super) rate_limit_per_minute: Option<u64>,
     /// How peers get output: each artifact whole, or in pieces as it is made. Default "answer".
-    pub(super) stream: Option<Stream>,
+    pub(super) stream: Option<StreamEntry>,
     /// Open streams and waiting sends per peer: 1 to 10,000. Default 50.
     pub(super) max_open_waits: Option<u64>,
     /// A task's life, waiting included: 1 to 720. Default 24.
@@ -52,14 +52,14 @@ pub(super) struct File {
     /// How long the old token works after a rotation: 0 to 10,080. Default 15.
     pub(super) token_overlap_minutes: Option<u64>,
     /// Settings that all agents of a backend inherit.
-    #[schemars(with = "BTreeMap<Kind, Agent>")]
-    pub(super) defaults: BTreeMap<String, Agent>,
+    #[schemars(with = "BTreeMap<BackendKind, AgentEntry>")]
+    pub(super) defaults: BTreeMap<String, AgentEntry>,
     /// The agents that run tasks, by id.
-    #[schemars(with = "BTreeMap<String, Agent>")]
-    pub(super) agents: BTreeMap<AgentId, Agent>,
+    #[schemars(with = "BTreeMap<String, AgentEntry>")]
+    pub(super) agents: BTreeMap<AgentId, AgentEntry>,
     /// Who may send tasks, or be sent them, by name.
-    #[schemars(with = "BTreeMap<String, Peer>")]
-    pub(super) peers: BTreeMap<PeerName, Peer>,
+    #[schemars(with = "BTreeMap<String, PeerEntry>")]
+    pub(super) peers: BTreeMap<PeerName, PeerEntry>,
     /// Which agent a peer, or one of its contexts, gets.
     pub(super) bindings: Vec<Binding>,
 }
@@ -68,7 +68,8 @@ pub(super) struct File {
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Kind {
+#[schemars(rename = "Kind")]
+pub(super) enum BackendKind {
     Echo,
     OpenAi,
     Hermes,
@@ -81,9 +82,10 @@ pub(super) enum Kind {
 
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub(super) struct Agent {
+#[schemars(rename = "Agent")]
+pub(super) struct AgentEntry {
     /// The framework that runs the agent.
-    pub(super) backend: Option<Kind>,
+    pub(super) backend: Option<BackendKind>,
     /// What the agent's skill on the card says.
     pub(super) description: Option<String>,
     /// How long a run may take between pauses, retries included. Default 300,000.
@@ -158,14 +160,16 @@ pub(super) enum Forwarded {
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Stream {
+#[schemars(rename = "Stream")]
+pub(super) enum StreamEntry {
     Answer,
     Tokens,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub(super) struct Peer {
+#[schemars(rename = "Peer")]
+pub(super) struct PeerEntry {
     /// The token that it sends, of 20 characters or more. Unset: `apply` issues one.
     #[schemars(with = "Option<String>")]
     pub(super) token: Option<Token>,
@@ -182,7 +186,7 @@ pub(super) struct Peer {
     /// Its own limit, in place of the tenant's.
     pub(super) rate_limit_per_minute: Option<u64>,
     /// How it gets output, in place of the tenant's setting.
-    pub(super) stream: Option<Stream>,
+    pub(super) stream: Option<StreamEntry>,
     /// Its JSON-RPC endpoint.
     #[schemars(with = "Option<String>")]
     pub(super) url: Option<Url>,

@@ -3,55 +3,27 @@
 mod agent;
 mod file;
 pub(crate) mod openclaw;
-mod resolve;
-mod sharing;
+mod resolver;
+mod tenant;
 mod text;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use domain::config::{Peer, PeerSettings, TenantConfig};
-use domain::token::Token;
-use domain::{PeerName, Stamp, Tenant};
+use engine::control::DesiredTenant;
 
-pub(crate) use self::sharing::{Exposure, check_sharing};
 use crate::target::Deployment;
 
 pub(crate) const STARTER: &str = include_str!("starter.json5");
 
-pub(crate) struct Desired {
-    pub(crate) config: TenantConfig,
-    pub(crate) peers: BTreeMap<PeerName, DesiredPeer>,
-    /// Backend keys and outbound tokens, by the names that the records use.
-    pub(crate) keys: BTreeMap<String, Token>,
+pub(crate) fn load(path: &Path, deployment: &Deployment) -> Result<DesiredTenant> {
+    parse(&text::read(path)?, deployment).with_context(|| path.display().to_string())
 }
 
-pub(crate) struct DesiredPeer {
-    pub(crate) settings: PeerSettings,
-    pub(crate) token: Option<Token>,
-}
-
-impl Desired {
-    pub(crate) fn load(path: &Path, deployment: &Deployment) -> Result<Self> {
-        Self::parse(&text::read(path)?, deployment).with_context(|| path.display().to_string())
-    }
-
-    pub(crate) fn parse(source: &str, deployment: &Deployment) -> Result<Self> {
-        let mut value = text::parse(source)?;
-        text::substitute(&mut value, "")?;
-        let file = text::typed(value)?;
-        resolve::resolve(file, deployment)
-    }
-
-    pub(crate) fn exposure(&self, tenant: &Tenant) -> Exposure {
-        let peer = |(name, it): (&PeerName, &DesiredPeer)| Peer {
-            name: name.clone(),
-            epoch: Stamp(0),
-            settings: it.settings.clone(),
-        };
-        Exposure::of(tenant, &self.config, &self.peers.iter().map(peer).collect::<Vec<_>>())
-    }
+pub(crate) fn parse(source: &str, deployment: &Deployment) -> Result<DesiredTenant> {
+    let mut value = text::parse(source)?;
+    text::substitute(&mut value, "")?;
+    tenant::resolve(text::typed(value)?, deployment)
 }
 
 impl Deployment {
@@ -66,5 +38,5 @@ impl Deployment {
 }
 
 pub(crate) fn schema() -> schemars::Schema {
-    schemars::schema_for!(file::File)
+    schemars::schema_for!(file::ConfigFile)
 }

@@ -8,7 +8,7 @@ use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
-use super::file::File;
+use super::file::ConfigFile;
 
 pub(super) fn read(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -27,7 +27,7 @@ pub(super) fn parse_any(source: &str) -> Result<Value> {
     json5::from_str(source).map(|Unambiguous(value)| value).context("not valid JSON5")
 }
 
-pub(super) fn typed(value: Value) -> Result<File> {
+pub(super) fn typed(value: Value) -> Result<ConfigFile> {
     // serde would read an array as an object's values in order, and take a name for a token.
     for section in ["agents", "defaults", "peers", "bindings"] {
         let named = value[section]

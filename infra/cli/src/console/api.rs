@@ -7,8 +7,8 @@ use axum::extract::{Path, Query, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use backends::Event;
 use domain::approval::Decision;
+use domain::run::RunEvent;
 use domain::{AgentId, ContextId, Log, PeerName, Seq, TaskId};
 use futures_util::StreamExt;
 use http::StatusCode;
@@ -17,9 +17,10 @@ use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
 use crate::args::TaskFilter;
+use crate::commands::approvals;
 use crate::commands::send::Destination;
 use crate::target::Target;
-use crate::views::{ApprovalRow, TaskDetail, TaskRow};
+use crate::views::{self, ApprovalRow, TaskDetail, TaskRow};
 
 struct Console {
     target: Target,
@@ -27,8 +28,8 @@ struct Console {
     open: Mutex<Option<Log>>,
 }
 
-type Shared = State<Arc<Console>>;
-type Answer<T> = Result<Json<T>, Problem>;
+type ConsoleState = State<Arc<Console>>;
+type ApiResult<T> = Result<Json<T>, Problem>;
 
 struct Problem(anyhow::Error);
 
@@ -60,9 +61,9 @@ pub(super) fn router(target: Target) -> Router {
         .with_state(Arc::new(Console { target, open: Mutex::new(None) }))
 }
 
-async fn overview(State(console): Shared) -> Answer<Value> {
+async fn overview(State(console): ConsoleState) -> ApiResult<Value> {
     let target = &console.target;
-    let config = target.config().await?;
+    let config = target.operator.config().await?;
     let agents = config.agents.iter().map(|(id, agent)| {
         json!({
             "id": id, "backend": agent.backend.name(), "description": agent.description, "url": agent.backend.url(),
@@ -71,56 +72,59 @@ async fn overview(State(console): Shared) -> Answer<Value> {
     });
     let agents: Value = agents.collect();
     Ok(Json(json!({
-        "target": target.stack, "tenant": target.tenant, "url": target.base_url(&config),
-        "peers": target.peer_rows().await?, "agents": agents,
+        "target": target.stack, "tenant": target.operator.tenant, "url": target.base_url(&config),
+        "peers": views::peers(&target.operator).await?, "agents": agents,
     })))
 }
 
-async fn tasks(State(console): Shared, Query(filter): Query<TaskFilter>) -> Answer<Vec<TaskRow>> {
-    Ok(Json(console.target.tasks(&filter).await?))
+async fn tasks(
+    State(console): ConsoleState,
+    Query(filter): Query<TaskFilter>,
+) -> ApiResult<Vec<TaskRow>> {
+    Ok(Json(views::tasks(&console.target.operator, filter).await?))
 }
 
 #[derive(Deserialize)]
-struct Seen {
+struct AfterSeq {
     #[serde(default)]
     after: Seq,
 }
 
 async fn task(
-    State(console): Shared,
+    State(console): ConsoleState,
     Path(id): Path<TaskId>,
-    Query(seen): Query<Seen>,
-) -> Answer<TaskDetail> {
+    Query(seen): Query<AfterSeq>,
+) -> ApiResult<TaskDetail> {
     let (target, mut open) = (&console.target, console.open.lock().await);
-    let log = match open.take().filter(|log| log.task.id == id) {
+    let log = match open.take().filter(|log| log.head.id == id) {
         Some(mut log) => {
-            target.store.catch_up(&mut log).await?;
+            target.operator.engine.refresh(&mut log).await?;
             log
         }
-        None => target.task(id).await?,
+        None => target.operator.task(id).await?,
     };
     Ok(Json(TaskDetail::after(open.insert(log), seen.after)))
 }
 
-async fn cancel(State(console): Shared, Path(id): Path<TaskId>) -> Answer<TaskRow> {
-    Ok(Json(console.target.cancel(id).await?))
+async fn cancel(State(console): ConsoleState, Path(id): Path<TaskId>) -> ApiResult<TaskRow> {
+    Ok(Json(TaskRow::from(&console.target.operator.cancel(id).await?)))
 }
 
-async fn approvals(State(console): Shared) -> Answer<Vec<ApprovalRow>> {
-    Ok(Json(console.target.waiting_approvals().await?))
+async fn approvals(State(console): ConsoleState) -> ApiResult<Vec<ApprovalRow>> {
+    Ok(Json(views::waiting_approvals(&console.target.operator).await?))
 }
 
 #[derive(Deserialize)]
-struct Decided {
+struct DecisionBody {
     decision: Decision,
 }
 
 async fn decide(
-    State(console): Shared,
+    State(console): ConsoleState,
     Path(id): Path<String>,
-    Json(body): Json<Decided>,
-) -> Answer<ApprovalRow> {
-    Ok(Json(console.target.decide(&id, body.decision).await?))
+    Json(body): Json<DecisionBody>,
+) -> ApiResult<ApprovalRow> {
+    Ok(Json(approvals::decide(&console.target, &id, body.decision).await?))
 }
 
 #[derive(Deserialize)]
@@ -133,14 +137,14 @@ struct TestTask {
 }
 
 /// Sends through the public endpoint with the peer's token, so that it tests what a peer would do.
-async fn send(State(console): Shared, Json(task): Json<TestTask>) -> Answer<Value> {
+async fn send(State(console): ConsoleState, Json(task): Json<TestTask>) -> ApiResult<Value> {
     let target = &console.target;
     let context = task
         .context_id
         .map(|id| id.parse())
         .transpose()
         .map_err(|rule| anyhow!("context: {rule}"))?;
-    let context = context.unwrap_or_else(|| ContextId::generated(target.store.random()));
+    let context = context.unwrap_or_else(|| ContextId::generated(target.operator.engine.random()));
     let destination = Destination::gateway(target, Some(&task.peer), task.agent.as_ref()).await?;
     match destination
         .start(&task.text, &context)?
@@ -148,8 +152,8 @@ async fn send(State(console): Shared, Json(task): Json<TestTask>) -> Answer<Valu
         .await
         .context("the gateway did not answer")?
     {
-        Event::Started(run) => Ok(Json(json!({ "id": backends::a2a_task_id(&run) }))),
-        Event::Failed(failure) | Event::Lost(failure) => Err(anyhow!(failure).into()),
+        RunEvent::Started(run) => Ok(Json(json!({ "id": backends::a2a_task_id(&run) }))),
+        RunEvent::Failed(failure) | RunEvent::Lost(failure) => Err(anyhow!(failure).into()),
         _ => {
             Err(anyhow!("the gateway cannot be reached, or the peer's rate limit is used up")
                 .into())

@@ -32,7 +32,7 @@ const HARDENING: [(HeaderName, &str); 4] = [
     (CACHE_CONTROL, "no-store"),
 ];
 
-struct Door {
+struct Access {
     hosts: [String; 2],
     secret: String,
 }
@@ -40,7 +40,8 @@ struct Door {
 pub(crate) async fn run(target: Target, port: u16, out: Output) -> Result<()> {
     let listener = dev::listen(port).await?;
     let port = listener.local_addr()?.port();
-    let secret = format!("{:032x}{:032x}", target.store.random(), target.store.random());
+    let secret =
+        format!("{:032x}{:032x}", target.operator.engine.random(), target.operator.engine.random());
     // A fragment is never sent to a server, so it stays out of logs.
     let url = format!("http://127.0.0.1:{port}/#{secret}");
     out.show(&serde_json::json!({ "url": url }), |_| url.clone());
@@ -49,7 +50,7 @@ pub(crate) async fn run(target: Target, port: u16, out: Output) -> Result<()> {
     let file = |media_type: &'static str, text: &'static str| {
         get(async move || ([(CONTENT_TYPE, media_type)], text))
     };
-    let door = Arc::new(Door {
+    let access = Arc::new(Access {
         hosts: [format!("127.0.0.1:{port}"), format!("localhost:{port}")],
         secret,
     });
@@ -58,20 +59,20 @@ pub(crate) async fn run(target: Target, port: u16, out: Output) -> Result<()> {
         .route("/app.js", file("text/javascript; charset=utf-8", include_str!("page/app.js")))
         .route("/style.css", file("text/css; charset=utf-8", include_str!("page/style.css")))
         .nest("/api", api::router(target))
-        .layer(middleware::from_fn_with_state(door, guard));
+        .layer(middleware::from_fn_with_state(access, guard));
     Ok(dev::serve(listener, router).await?)
 }
 
-async fn guard(State(door): State<Arc<Door>>, request: Request, next: Next) -> Response {
+async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
     let (headers, is_api) = (request.headers(), request.uri().path().starts_with("/api"));
     let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     // A foreign Host is DNS rebinding; a foreign Origin is another site's script.
-    let host = header(HOST).filter(|host| door.hosts.iter().any(|own| own == host));
+    let host = header(HOST).filter(|host| access.hosts.iter().any(|own| own == host));
     let is_local = host.is_some()
         && header(ORIGIN).is_none_or(|origin| origin.strip_prefix("http://") == host);
     let secret =
         header(AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer ")).unwrap_or_default();
-    let has_secret = bool::from(secret.as_bytes().ct_eq(door.secret.as_bytes()));
+    let has_secret = bool::from(secret.as_bytes().ct_eq(access.secret.as_bytes()));
     let response = if !is_local {
         api::refusal(StatusCode::FORBIDDEN, "The console answers only its own page, on 127.0.0.1.")
     } else if is_api && !has_secret {

@@ -8,16 +8,16 @@ use axum::Router;
 use axum::body::{Body, BodyDataStream};
 use axum::extract::{Query, State};
 use axum::response::{IntoResponse, Response};
+use engine::Engine;
 use futures_util::StreamExt;
 use http::request::Parts;
-use ingress::Ingress;
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(900);
 /// Lambda's own limit.
 pub(super) const PAYLOAD_BYTES: usize = 6 << 20;
 
-pub(super) fn router(ingress: Arc<Ingress>) -> Router {
-    Router::new().fallback(handle).with_state(ingress)
+pub(super) fn router(engine: Arc<Engine>) -> Router {
+    Router::new().fallback(handle).with_state(engine)
 }
 
 /// Keeps just enough of a body that is too large for ingress to refuse it in A2A's terms. The rest
@@ -33,12 +33,12 @@ async fn read(mut chunks: BodyDataStream) -> Vec<u8> {
 }
 
 async fn handle(
-    State(ingress): State<Arc<Ingress>>,
+    State(engine): State<Arc<Engine>>,
     Query(query): Query<Vec<(String, String)>>,
     parts: Parts,
     body: Body,
 ) -> Response {
-    let request = runtime::Request {
+    let request = runtime::HttpRequest {
         method: parts.method,
         path: parts.uri.path().to_owned(),
         query,
@@ -46,13 +46,13 @@ async fn handle(
         body: read(body.into_data_stream()).await.into(),
         prefix: String::new(),
         id: uuid::Uuid::new_v4().to_string(),
-        deadline: ingress.store.now() + TIMEOUT,
+        deadline: engine.now() + TIMEOUT,
     };
     if request.path.contains("/.well-known/") {
-        return agent_card::handle(&ingress.store, &request).await.into_response();
+        return agent_card::handle(&engine, &request).await.into_response();
     }
     // As on Lambda, a client that hangs up does not cut a write short.
-    match tokio::spawn(ingress.handle(request)).await {
+    match tokio::spawn(ingress::handle(engine, request)).await {
         Ok(response) => response.map(|body| Body::from_stream(body.map(Ok::<_, Infallible>))),
         Err(_) => http::StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }

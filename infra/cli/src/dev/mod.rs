@@ -10,26 +10,30 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use aws::Dynamo;
+use backends::HttpWebhookClient;
+use engine::ports::{Random, System, Unused, WorkerPorts};
+use engine::worker::Worker;
+use engine::{Engine, Freshness};
 use local_dynamo::Database;
-use store::secrets::SecretsFile;
-use store::{Ambient, Dynamo, LambdaInvoker, Store, System};
+use runtime::SecretsFile;
 use tokio::net::TcpListener;
 
 use self::services::{Services, Workers};
-use crate::args::{Dev, Place};
+use crate::args::{Dev, TargetArgs};
 use crate::commands::apply;
-use crate::config::{Desired, STARTER};
-use crate::target::{DEV_STACK, Deployment, DevAccess, Target};
+use crate::config;
+use crate::target::{self, DEV_STACK, Deployment, DevAccess, Target};
 use crate::terminal;
 
 /// Locally a sweep is free, and a restart should pick its tasks up soon.
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
-pub(crate) async fn run(place: &Place, options: &Dev) -> Result<()> {
-    ensure!(place.stack.is_none(), "`dev` runs locally; leave out --stack");
-    let folder = place.data_dir();
-    let _lock = claim(&folder)?;
-    runtime::telemetry::start_logs(std::io::stderr);
+pub(crate) async fn run(args: &TargetArgs, options: &Dev) -> Result<()> {
+    ensure!(args.stack.is_none(), "`dev` runs locally; leave out --stack");
+    let folder = args.data_dir();
+    let _lock = lock_folder(&folder)?;
+    runtime::start_logs(std::io::stderr);
 
     let public = match options.functions_at {
         Some(_) => None,
@@ -42,35 +46,35 @@ pub(crate) async fn run(place: &Place, options: &Dev) -> Result<()> {
     let private = listen(0).await?;
     let access = DevAccess {
         endpoint: format!("http://{}", private.local_addr()?),
-        key: format!("{:032X}", System.random()),
+        key: format!("{:032X}", System.bits()),
     };
-    let table = Arc::new(Dynamo::new(&access.aws(), DEV_STACK));
-    let store = || {
-        let invoker = Arc::new(LambdaInvoker::new(&access.aws(), DEV_STACK));
-        Store::new(table.clone(), Arc::new(DevAccess::secrets(&folder)), invoker, Arc::new(System))
-    };
+    let ports = target::ports(&access.aws(), DEV_STACK, Arc::new(DevAccess::secrets(&folder)));
 
     let database = open_database(&folder.join("tasks.db"))?;
     let workers = match &options.functions_at {
         Some(url) => Workers::Watched(url.clone()),
-        None => Workers::Here(Box::new(worker::Worker::new(
-            store(),
-            Arc::new(worker::Network::new(None)?),
-        ))),
+        None => {
+            let worker_ports = WorkerPorts {
+                backends: Arc::new(target::local_backends()?),
+                webhooks: Arc::new(HttpWebhookClient::default()),
+                notifier: Arc::new(Unused),
+            };
+            Workers::Here(Box::new(Worker::new(ports.clone(), worker_ports)))
+        }
     };
     let mut deployment = Deployment::local();
     deployment.environment.insert("A2A_GATEWAY_URL".to_owned(), url);
     let services =
         Services { database: database.clone(), key: access.key.clone(), workers, deployment };
     tokio::spawn(serve(private, services.router()));
-    table.create_table().await?;
+    Dynamo::new(&access.aws(), DEV_STACK).create_table().await?;
     SecretsFile::write_private(&DevAccess::file(&folder), &serde_json::to_vec(&access)?)?;
 
-    let target = Target::open(place).await?;
+    let target = Target::open(args).await?;
     configure(&target, options.config.as_deref()).await?;
     match public {
         Some(listener) => {
-            drop(tokio::spawn(serve(listener, functions::router(ingress::Ingress::new(store())))))
+            drop(tokio::spawn(serve(listener, functions::router(Engine::new(ports).into()))))
         }
         None => write_functions_env(&folder, &access)?,
     }
@@ -78,7 +82,7 @@ pub(crate) async fn run(place: &Place, options: &Dev) -> Result<()> {
 
     let housekeeping = async {
         loop {
-            if let Err(error) = sweeper::sweep(&target.store).await {
+            if let Err(error) = target.operator.engine.sweep().await {
                 tracing::error!(%error, "the sweep failed");
             }
             tokio::time::sleep(SWEEP_EVERY).await;
@@ -103,7 +107,7 @@ pub(crate) async fn serve(listener: TcpListener, router: axum::Router) -> std::i
 }
 
 /// Makes the folder, private to its owner, and keeps a second `dev` out of it.
-fn claim(folder: &Path) -> Result<File> {
+fn lock_folder(folder: &Path) -> Result<File> {
     let mut builder = DirBuilder::new();
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
@@ -129,12 +133,16 @@ fn open_database(file: &Path) -> Result<Database> {
 }
 
 async fn configure(target: &Target, file: Option<&Path>) -> Result<()> {
+    let Target { operator, deployment, .. } = target;
     let desired = match file {
-        Some(file) => Desired::load(file, &target.deployment)?,
-        None if target.store.tenant(&target.tenant, 0).await?.is_some() => return Ok(()),
-        None => Desired::parse(STARTER, &target.deployment)?,
+        Some(file) => config::load(file, deployment)?,
+        None if operator.engine.config(&operator.tenant, Freshness::Current).await?.is_some() => {
+            return Ok(());
+        }
+        None => config::parse(config::STARTER, deployment)?,
     };
-    apply::apply(target, desired, false).await.map(drop)
+    operator.apply(&operator.plan(desired).await?).await?;
+    Ok(())
 }
 
 fn write_functions_env(folder: &Path, access: &DevAccess) -> Result<()> {
@@ -151,8 +159,8 @@ fn write_functions_env(folder: &Path, access: &DevAccess) -> Result<()> {
 async fn greet(target: &Target) -> Result<()> {
     let url = target.own_url();
     let mut lines = vec![format!("a2a-gateway is serving at {url}")];
-    if let Ok(peer) = target.inbound_peer(None).await
-        && let Some(token) = target.secret(&peer.name).await?.token
+    if let Ok(peer) = target.operator.inbound_peer(None).await
+        && let Some(token) = target.operator.secret(&peer.name).await?.token
     {
         lines.push(format!(
             "Token of {}: {}\n\n{}\n",

@@ -9,13 +9,13 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use engine::worker::Worker;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderMap, StatusCode};
 use local_dynamo::Database;
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 use url::Url;
-use worker::Worker;
 
 use super::functions::{PAYLOAD_BYTES, TIMEOUT};
 use crate::target::Deployment;
@@ -34,7 +34,7 @@ pub(super) enum Workers {
     Watched(Url),
 }
 
-type Shared = State<Arc<Services>>;
+type ServicesState = State<Arc<Services>>;
 
 impl Services {
     pub(super) fn router(self) -> Router {
@@ -53,7 +53,7 @@ impl Services {
         match &self.workers {
             Workers::Here(worker) => {
                 let (deadline, id) =
-                    (worker.store.now() + TIMEOUT, uuid::Uuid::new_v4().to_string());
+                    (worker.engine.now() + TIMEOUT, uuid::Uuid::new_v4().to_string());
                 Ok(serde_json::to_vec(
                     &worker.handle(serde_json::from_slice(&payload)?, deadline, &id).await?,
                 )?
@@ -70,7 +70,7 @@ impl Services {
     }
 }
 
-async fn authorize(State(services): Shared, request: Request, next: Next) -> Response {
+async fn authorize(State(services): ServicesState, request: Request, next: Next) -> Response {
     let signature = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
     let key = signature
         .and_then(|it| it.split_once("Credential=")?.1.split('/').next())
@@ -82,7 +82,7 @@ async fn authorize(State(services): Shared, request: Request, next: Next) -> Res
     }
 }
 
-async fn dynamodb(State(services): Shared, headers: HeaderMap, body: Bytes) -> Response {
+async fn dynamodb(State(services): ServicesState, headers: HeaderMap, body: Bytes) -> Response {
     let target = headers.get("x-amz-target").and_then(|value| value.to_str().ok()?.split_once('.'));
     let operation = target.map_or("", |(_, operation)| operation);
     let (status, body) =
@@ -95,7 +95,7 @@ async fn dynamodb(State(services): Shared, headers: HeaderMap, body: Bytes) -> R
         .into_response()
 }
 
-async fn invoke(State(services): Shared, headers: HeaderMap, payload: Bytes) -> Response {
+async fn invoke(State(services): ServicesState, headers: HeaderMap, payload: Bytes) -> Response {
     let run = tokio::spawn(async move {
         services
             .run_worker(payload)
@@ -111,7 +111,7 @@ async fn invoke(State(services): Shared, headers: HeaderMap, payload: Bytes) -> 
     }
 }
 
-async fn configuration(State(services): Shared) -> Json<Value> {
+async fn configuration(State(services): ServicesState) -> Json<Value> {
     let Deployment { environment, worker_timeout_seconds, .. } = &services.deployment;
     Json(json!({ "Timeout": worker_timeout_seconds, "Environment": { "Variables": environment } }))
 }

@@ -35,12 +35,12 @@ pub(super) fn error_code(message: &Message) -> Option<String> {
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Call {
+pub(super) struct ToolCall {
     id: Option<String>,
     pub(super) name: String,
 }
 
-impl Call {
+impl ToolCall {
     pub(super) fn of(part: &Part) -> Option<Self> {
         part.as_data().filter(|_| type_of(part).as_deref() == Some("function_call"))?.parse()
     }

@@ -14,7 +14,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::http::{self, Frames, Http};
-use crate::{Event, reason};
+use crate::{RunEvent, reason};
 
 /// OpenClaw counts calls over a minute, and does not say when there is room again.
 const LIMITED_WAIT: Duration = Duration::from_secs(5);
@@ -28,7 +28,7 @@ pub(super) struct Client {
 }
 
 #[derive(Serialize)]
-struct Request<'a> {
+struct RpcRequest<'a> {
     jsonrpc: &'a str,
     id: &'a str,
     method: &'a str,
@@ -36,7 +36,7 @@ struct Request<'a> {
 }
 
 #[derive(Deserialize)]
-struct Response {
+struct RpcResponse {
     result: Option<Box<RawValue>>,
     error: Option<RpcError>,
 }
@@ -68,11 +68,11 @@ impl From<RpcError> for RpcRefusal {
 
 impl RpcRefusal {
     /// Some agents give a JSON-RPC error an HTTP 4xx.
-    fn of_status(refusal: http::Refusal) -> Result<Self, Event> {
+    fn of_status(refusal: http::ErrorReply) -> Result<Self, RunEvent> {
         if !matches!(refusal.status, 400 | 404..=406 | 409 | 415 | 422 | 501) {
             return Err(refusal.into());
         }
-        let error = http::parse::<Response>(&refusal.body).ok().and_then(|it| it.error);
+        let error = http::parse::<RpcResponse>(&refusal.body).ok().and_then(|it| it.error);
         Ok(Self { code: error.map(|error| error.code), cause: refusal.cause })
     }
 
@@ -85,7 +85,7 @@ impl RpcRefusal {
     }
 
     /// The method, its dialect or streaming is not on offer, so nothing was started.
-    pub(super) fn wants_another_way(&self) -> bool {
+    pub(super) fn wants_another_style(&self) -> bool {
         use ErrorKind::{
             InvalidRequest, MethodNotFound, UnsupportedOperation, VersionNotSupported,
         };
@@ -125,7 +125,7 @@ impl RpcRefusal {
     }
 }
 
-impl From<RpcRefusal> for Event {
+impl From<RpcRefusal> for RunEvent {
     fn from(refusal: RpcRefusal) -> Self {
         let name = match (refusal.code, refusal.cause.status) {
             _ if refusal.is_rate_limit() => return Self::Busy(Some(LIMITED_WAIT), refusal.cause),
@@ -140,21 +140,23 @@ impl From<RpcRefusal> for Event {
 }
 
 /// The first event of a reply, and the rest if it is a stream.
-pub(super) struct Reply {
+pub(super) struct RpcReply {
     pub(super) first: StreamEvent,
     pub(super) rest: Option<Frames>,
 }
 
-pub(super) fn read(response: impl AsRef<[u8]>) -> Result<Result<StreamEvent, RpcRefusal>, Event> {
-    let garbled = |problem: &dyn ToString| {
-        http::garbled(problem.to_string(), &String::from_utf8_lossy(response.as_ref()))
+pub(super) fn read(
+    response: impl AsRef<[u8]>,
+) -> Result<Result<StreamEvent, RpcRefusal>, RunEvent> {
+    let unreadable = |problem: &dyn ToString| {
+        http::unreadable(problem.to_string(), &String::from_utf8_lossy(response.as_ref()))
     };
     match http::parse(&response)? {
-        Response { error: Some(error), .. } => Ok(Err(error.into())),
-        Response { result: Some(result), .. } => {
-            StreamEvent::parse(result.get()).map(Ok).map_err(|it| garbled(&it))
+        RpcResponse { error: Some(error), .. } => Ok(Err(error.into())),
+        RpcResponse { result: Some(result), .. } => {
+            StreamEvent::parse(result.get()).map(Ok).map_err(|it| unreadable(&it))
         }
-        Response { .. } => Err(garbled(&"neither a result nor an error")),
+        RpcResponse { .. } => Err(unreadable(&"neither a result nor an error")),
     }
 }
 
@@ -174,7 +176,10 @@ impl Client {
             "application/json"
         };
         self.http
-            .post(&[], &Request { jsonrpc: "2.0", id: "1", method: method.name(dialect), params })
+            .post(
+                &[],
+                &RpcRequest { jsonrpc: "2.0", id: "1", method: method.name(dialect), params },
+            )
             .header("a2a-version", if dialect == Dialect::V1 { "1.0" } else { "0.3" })
             // Another gateway then sends pieces, which this one's readers may want.
             .header("a2a-extensions", TOKENS_EXTENSION)
@@ -187,7 +192,7 @@ impl Client {
         method: Method,
         dialect: Dialect,
         params: &Json,
-    ) -> Result<Result<Reply, RpcRefusal>, Event> {
+    ) -> Result<Result<RpcReply, RpcRefusal>, RunEvent> {
         let reply = match http::send_once(self.request(method, dialect, params)).await? {
             Err(refusal) => Err(RpcRefusal::of_status(refusal)?),
             Ok(response) => {
@@ -195,31 +200,32 @@ impl Client {
                 let mut frames = Frames::of(response);
                 let first = frames.next().await?.ok_or_else(|| frames.ended_early())?;
                 read(first.data)?
-                    .map(|first| Reply { first, rest: Some(frames.with_keep_alives()) })
+                    .map(|first| RpcReply { first, rest: Some(frames.with_keep_alives()) })
             }
         };
         Ok(reply.inspect_err(|it| _ = self.is_limited.fetch_or(it.reveals_a_limit(), Relaxed)))
     }
 
     /// A harmless call, repeated until it is answered.
-    pub(super) async fn ask(
+    pub(super) async fn call_retrying(
         &self,
         method: Method,
         dialect: Dialect,
         params: &Json,
-    ) -> Result<Result<StreamEvent, RpcRefusal>, Event> {
+    ) -> Result<Result<StreamEvent, RpcRefusal>, RunEvent> {
         let mut wait = LIMITED_WAIT;
         loop {
-            let answer = match http::insist(|| self.request(method, dialect, params)).await? {
-                Ok(body) => Some(read(body)?),
-                Err(http::Refusal { status: 429, .. }) => None,
-                Err(refusal) => {
-                    Some(Err(RpcRefusal::of_status(refusal).map_err(Event::with_run_alive)?))
-                }
-            };
+            let answer =
+                match http::retry_until_answered(|| self.request(method, dialect, params)).await? {
+                    Ok(body) => Some(read(body)?),
+                    Err(http::ErrorReply { status: 429, .. }) => None,
+                    Err(refusal) => {
+                        Some(Err(RpcRefusal::of_status(refusal).map_err(RunEvent::with_run_alive)?))
+                    }
+                };
             match answer {
                 Some(Err(RpcRefusal { code: None, cause })) if cause.status == Some(404) => {
-                    return Err(Event::lost(reason::FORGOTTEN).because(cause));
+                    return Err(RunEvent::lost(reason::FORGOTTEN).because(cause));
                 }
                 Some(answer) if !answer.as_ref().is_err_and(RpcRefusal::is_rate_limit) => {
                     return Ok(answer);

@@ -9,15 +9,15 @@ use domain::output::Chunk;
 use protocol::{Dialect, ErrorKind, Json, Message, Method, Role, StreamEvent};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::client::{self, Reply};
-use super::relay::Relay;
-use super::schedule::Schedule;
-use super::{Downstream, Run, Way};
+use super::client::{self, RpcReply};
+use super::schedule::PollSchedule;
+use super::translator::Translator;
+use super::{CallStyle, Downstream, DownstreamTask};
 use crate::http::Frames;
-use crate::{Event, Events, events, reason};
+use crate::{RunEvent, RunEvents, events, reason};
 
 /// How long a server gets to go on after a plain message, or after an error in its stream.
-const PATIENCE: Duration = Duration::from_secs(10);
+const GRACE: Duration = Duration::from_secs(10);
 
 /// The task and the context that an event is about.
 fn ids(event: &StreamEvent) -> (&str, &str) {
@@ -33,18 +33,18 @@ fn ids(event: &StreamEvent) -> (&str, &str) {
 async fn after_message(
     rest: &mut Option<Frames>,
     is_first: bool,
-) -> Result<Option<StreamEvent>, Event> {
+) -> Result<Option<StreamEvent>, RunEvent> {
     let Some(frames) = rest else { return Ok(None) };
-    match timeout(PATIENCE, frames.next()).await {
+    match timeout(GRACE, frames.next()).await {
         // One message is a whole reply, even from a server that then leaves its stream open.
         Err(_) if is_first => Ok(None),
-        Err(_) => Err(Event::lost(reason::CUT)),
+        Err(_) => Err(RunEvent::lost(reason::CUT)),
         Ok(frame) => match frame?.filter(|frame| frame.data != "[DONE]") {
-            None if frames.was_cut() => Err(Event::lost(reason::CUT)),
+            None if frames.was_cut() => Err(RunEvent::lost(reason::CUT)),
             None => Ok(None),
             Some(frame) => client::read(frame.data)?
                 .map(Some)
-                .map_err(|it| Event::failed(reason::ERROR).because(it.cause)),
+                .map_err(|it| RunEvent::failed(reason::ERROR).because(it.cause)),
         },
     }
 }
@@ -54,74 +54,82 @@ impl Downstream {
     /// `context` is the id that the session's next task would be sent with.
     pub(super) fn take_reply(
         self: Arc<Self>,
-        reply: Reply,
-        way: Way,
+        reply: RpcReply,
+        style: CallStyle,
         mut context: String,
-        mut relay: Relay,
-    ) -> Events {
+        mut translator: Translator,
+    ) -> RunEvents {
         events(try_stream! {
-            let Reply { mut first, mut rest } = reply;
+            let RpcReply { mut first, mut rest } = reply;
             loop {
                 let theirs = ids(&first).1;
                 if !theirs.is_empty() && theirs != context {
                     theirs.clone_into(&mut context);
-                    yield Event::Context(context.clone());
+                    yield RunEvent::Context(context.clone());
                 }
                 let StreamEvent::Message(message) = first else { break };
-                relay.remarks.hear(&Message { role: Role::Agent, ..message });
-                if relay.remarks.is_too_large() {
-                    Err(Event::lost(reason::TOO_LARGE))?;
+                translator.messages.add(&Message { role: Role::Agent, ..message });
+                if translator.messages.is_too_large() {
+                    Err(RunEvent::lost(reason::TOO_LARGE))?;
                 }
-                let ending = match after_message(&mut rest, relay.remarks.count() <= 1).await {
+                let ending = match after_message(&mut rest, translator.messages.count() <= 1).await {
                     Ok(Some(next)) => {
                         first = next;
                         continue;
                     }
-                    Ok(None) => Event::Done,
+                    Ok(None) => RunEvent::Done,
                     Err(failure) => failure,
                 };
-                yield Event::Output(Chunk::answer(relay.remarks.joined()));
+                yield RunEvent::Output(Chunk::answer(translator.messages.joined()));
                 yield ending;
                 return;
             }
-            let ((id, theirs), Way { dialect, streams }) = (ids(&first), way);
+            let ((id, theirs), CallStyle { dialect, streams }) = (ids(&first), style);
             let is_limited = self.client.is_limited.load(Relaxed);
-            let run = Run { id: id.to_owned(), context: theirs.to_owned(), dialect, streams, is_limited };
-            yield Event::Started(Json::of(&run).as_str().to_owned());
-            for await event in self.follow(run, relay, Some(Reply { first, rest })) {
+            let run = DownstreamTask { id: id.to_owned(), context: theirs.to_owned(), dialect, streams, is_limited };
+            yield RunEvent::Started(Json::of(&run).as_str().to_owned());
+            for await event in self.follow(run, translator, Some(RpcReply { first, rest })) {
                 yield event;
             }
         })
     }
 
     /// `None` if the agent will not say just now.
-    pub(super) async fn get(&self, run: &Run) -> Result<Option<StreamEvent>, Event> {
-        match self.client.ask(Method::Get, run.dialect, &run.with_history(0)).await? {
+    pub(super) async fn get(&self, run: &DownstreamTask) -> Result<Option<StreamEvent>, RunEvent> {
+        match self.client.call_retrying(Method::Get, run.dialect, &run.with_history(0)).await? {
             Err(refusal) if refusal.is(&[ErrorKind::TaskNotFound]) => {
-                Err(Event::failed(reason::FORGOTTEN).because(refusal.cause))
+                Err(RunEvent::failed(reason::FORGOTTEN).because(refusal.cause))
             }
-            Err(refusal) if refusal.wants_another_way() => {
-                Err(Event::from(refusal).with_run_alive())
+            Err(refusal) if refusal.wants_another_style() => {
+                Err(RunEvent::from(refusal).with_run_alive())
             }
             task => Ok(task.ok()),
         }
     }
 
     /// The agent's record of a task that `ending` completes, or else `ending` if it keeps none.
-    async fn record(&self, run: &Run, ending: StreamEvent) -> Result<StreamEvent, Event> {
+    async fn record(
+        &self,
+        run: &DownstreamTask,
+        ending: StreamEvent,
+    ) -> Result<StreamEvent, RunEvent> {
         let closing = match &ending {
             StreamEvent::StatusUpdate(update) => update.status.message.clone(),
             StreamEvent::Task(task) => task.status.message.clone(),
             _ => None,
         };
-        let (mut schedule, since) = (Schedule::default(), Instant::now());
+        let (mut schedule, since) = (PollSchedule::default(), Instant::now());
         loop {
-            match self.client.ask(Method::Get, run.dialect, &run.with_history(100_000)).await {
+            match self
+                .client
+                .call_retrying(Method::Get, run.dialect, &run.with_history(100_000))
+                .await
+            {
                 Ok(Ok(StreamEvent::Task(mut task))) if task.status.state.is_terminal() => {
                     task.status.message = task.status.message.or(closing);
                     return Ok(StreamEvent::Task(task));
                 }
-                Ok(Err(refusal)) if refusal.is_internal() && since.elapsed() < PATIENCE => {}
+                Ok(Err(refusal)) if refusal.is_internal() && since.elapsed() < GRACE => {}
                 Ok(Err(refusal)) if refusal.is_internal() && closing.is_none() => {
                     return Err(refusal.into());
                 }
@@ -132,50 +140,49 @@ impl Downstream {
     }
 
     /// A stream that does not open with the task, as none does in 0.3, would hide what was missed.
-    async fn subscribe(&self, run: &Run) -> Option<Reply> {
+    async fn subscribe(&self, run: &DownstreamTask) -> Option<RpcReply> {
         if !run.streams || run.dialect == Dialect::V03 {
             return None;
         }
         let params = run.id_only();
-        let reply =
-            timeout(PATIENCE, self.client.call(Method::Subscribe, run.dialect, &params)).await;
+        let reply = timeout(GRACE, self.client.call(Method::Subscribe, run.dialect, &params)).await;
         reply.ok()?.ok()?.ok().filter(|reply| matches!(reply.first, StreamEvent::Task(_)))
     }
 
     /// The events for one update.
-    async fn relayed(
+    async fn translated(
         &self,
-        run: &Run,
-        relay: &mut Relay,
+        run: &DownstreamTask,
+        translator: &mut Translator,
         update: StreamEvent,
-    ) -> Result<Vec<Event>, Event> {
+    ) -> Result<Vec<RunEvent>, RunEvent> {
         let update =
-            if relay.needs_record(&update) { self.record(run, update).await? } else { update };
-        let mut events = relay.translate(update);
+            if translator.needs_record(&update) { self.record(run, update).await? } else { update };
+        let mut events = translator.translate(update);
         // Strands refuses every later message of a context whose interrupt is left unanswered, so
         // the next task gets another. An answer brings this one back.
-        let is_interrupted = relay.open.as_ref().is_some_and(|it| !it.interrupts.is_empty());
-        if is_interrupted && matches!(events.last(), Some(Event::Paused(_))) {
-            events.insert(0, Event::Context(self.caller.task.to_string()));
+        let is_interrupted = translator.open.as_ref().is_some_and(|it| !it.interrupts.is_empty());
+        if is_interrupted && matches!(events.last(), Some(RunEvent::Paused(_))) {
+            events.insert(0, RunEvent::Context(self.caller.task.to_string()));
         }
         Ok(events)
     }
 
     pub(super) fn follow(
         self: Arc<Self>,
-        run: Run,
-        mut relay: Relay,
-        mut reply: Option<Reply>,
-    ) -> Events {
+        run: DownstreamTask,
+        mut translator: Translator,
+        mut reply: Option<RpcReply>,
+    ) -> RunEvents {
         events(try_stream! {
-            let (mut schedule, mut may_subscribe, mut must_wait) = (Schedule::default(), true, reply.is_some());
+            let (mut schedule, mut may_subscribe, mut must_wait) = (PollSchedule::default(), true, reply.is_some());
             // The error with which the stream ended, while the task has shown no life since.
             let mut broken = None;
             loop {
                 let (mut next, rest) = reply.take().map(|it| (it.first, it.rest)).unzip();
                 let mut rest = rest.flatten();
                 while let Some(update) = next.take() {
-                    for event in self.relayed(&run, &mut relay, update).await? {
+                    for event in self.translated(&run, &mut translator, update).await? {
                         broken = None;
                         yield event;
                     }
@@ -183,7 +190,7 @@ impl Downstream {
                         Some(Ok(Ok(update))) => next = Some(update),
                         // The server made a task and then turned the message down.
                         Some(Ok(Err(refusal))) if refusal.is(&[ErrorKind::InvalidParams]) => {
-                            Err(Event::from(refusal).with_run_alive())?
+                            Err(RunEvent::from(refusal).with_run_alive())?
                         }
                         // A server whose agent throws may leave the task working for good.
                         Some(Ok(Err(refusal))) if refusal.is_internal() && !refusal.asks_to_resubscribe() => {
@@ -192,10 +199,10 @@ impl Downstream {
                         _ => {}
                     }
                 }
-                if let Some((refusal, _)) = broken.take_if(|(_, since)| since.elapsed() > PATIENCE) {
-                    Err(Event::from(refusal).with_run_alive())?;
+                if let Some((refusal, _)) = broken.take_if(|(_, since)| since.elapsed() > GRACE) {
+                    Err(RunEvent::from(refusal).with_run_alive())?;
                 }
-                relay.has_gap = true;
+                translator.has_gap = true;
                 if std::mem::replace(&mut must_wait, true) {
                     sleep(schedule.next(self.client.is_limited.load(Relaxed))).await;
                 }
@@ -203,7 +210,7 @@ impl Downstream {
                 reply = if may_subscribe { self.subscribe(&run).await } else { None };
                 may_subscribe = reply.is_some();
                 if reply.is_none() {
-                    reply = self.get(&run).await?.map(|first| Reply { first, rest: None });
+                    reply = self.get(&run).await?.map(|first| RpcReply { first, rest: None });
                 }
             }
         })

@@ -3,10 +3,10 @@
 mod adk;
 mod client;
 mod follow;
+mod messages;
 mod pause;
-mod relay;
-mod remarks;
 mod schedule;
+mod translator;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,25 +20,27 @@ use protocol::{Dialect, ErrorKind, Json, Message, Metadata, Method, Part, Role, 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use self::client::{Client, Reply, RpcRefusal};
-use self::pause::{Waiting, without_authority};
-use self::relay::Relay;
+use self::client::{Client, RpcRefusal, RpcReply};
+use self::pause::{DownstreamPause, without_authority};
+use self::translator::Translator;
 use crate::http::{self, Http};
-use crate::{Backend, CALLER_KEY, Caller, Event, Events, Resumption, Turn, just, reason, then};
+use crate::{
+    Backend, CALLER_KEY, Caller, Resumption, RunEvent, RunEvents, Turn, just, reason, then,
+};
 
 /// How an agent takes calls.
 #[derive(Clone, Copy)]
-struct Way {
+struct CallStyle {
     dialect: Dialect,
     streams: bool,
 }
 
 /// Tried in order until the agent knows the method.
-const WAYS: [Way; 4] = [
-    Way { dialect: Dialect::V1, streams: true },
-    Way { dialect: Dialect::V1, streams: false },
-    Way { dialect: Dialect::V03, streams: true },
-    Way { dialect: Dialect::V03, streams: false },
+const CALL_STYLES: [CallStyle; 4] = [
+    CallStyle { dialect: Dialect::V1, streams: true },
+    CallStyle { dialect: Dialect::V1, streams: false },
+    CallStyle { dialect: Dialect::V03, streams: true },
+    CallStyle { dialect: Dialect::V03, streams: false },
 ];
 
 pub(crate) struct Downstream {
@@ -49,7 +51,7 @@ pub(crate) struct Downstream {
 
 /// The downstream task, and the way in which its agent takes calls.
 #[derive(Clone, Serialize, Deserialize)]
-struct Run {
+struct DownstreamTask {
     id: String,
     context: String,
     dialect: Dialect,
@@ -58,9 +60,9 @@ struct Run {
     is_limited: bool,
 }
 
-impl Run {
-    fn way(&self) -> Way {
-        Way { dialect: self.dialect, streams: self.streams }
+impl DownstreamTask {
+    fn style(&self) -> CallStyle {
+        CallStyle { dialect: self.dialect, streams: self.streams }
     }
 
     fn id_only(&self) -> Json {
@@ -72,9 +74,9 @@ impl Run {
     }
 }
 
-/// The downstream task's id, from the name in [`Event::Started`].
+/// The downstream task's id, from the name in [`RunEvent::Started`].
 pub fn task_id(run: &str) -> Option<String> {
-    serde_json::from_str::<Run>(run).ok().map(|run| run.id)
+    serde_json::from_str::<DownstreamTask>(run).ok().map(|run| run.id)
 }
 
 #[derive(Serialize)]
@@ -96,14 +98,15 @@ impl Downstream {
         Self { client, forward, caller }
     }
 
-    fn run_named(&self, name: &str) -> Result<Run, Event> {
-        http::parse(name)
-            .inspect(|run: &Run| _ = self.client.is_limited.fetch_or(run.is_limited, Relaxed))
+    fn run_named(&self, name: &str) -> Result<DownstreamTask, RunEvent> {
+        http::parse(name).inspect(|run: &DownstreamTask| {
+            _ = self.client.is_limited.fetch_or(run.is_limited, Relaxed)
+        })
     }
 
     /// The peer's ids mean nothing downstream, and its metadata goes on only if that is configured.
     fn message(&self, turn: &Turn, parts: Vec<Part>) -> Message {
-        let id = domain::prompt::cut(&turn.message.message_id, 128);
+        let id = domain::text::cut(&turn.message.message_id, 128);
         let id = format!("{id}.{}.{}", self.caller.task, turn.seq);
         Message {
             metadata: self.forwarded(&turn.message.metadata),
@@ -121,60 +124,64 @@ impl Downstream {
         &self,
         message: &Message,
         turn: &Turn,
-        way: Way,
-    ) -> Result<Result<Reply, RpcRefusal>, Event> {
-        let (message, configuration) = match way.dialect {
-            Dialect::V1 => (Json::of(message), json!({ "returnImmediately": !way.streams })),
+        style: CallStyle,
+    ) -> Result<Result<RpcReply, RpcRefusal>, RunEvent> {
+        let (message, configuration) = match style.dialect {
+            Dialect::V1 => (Json::of(message), json!({ "returnImmediately": !style.streams })),
             // The earliest servers require the list, and take an empty one as any mode.
             Dialect::V03 => (
                 Json::of(&V03(message)),
-                json!({ "blocking": way.streams, "acceptedOutputModes": [] }),
+                json!({ "blocking": style.streams, "acceptedOutputModes": [] }),
             ),
         };
         let mut metadata = self.forwarded(&turn.request_metadata);
         metadata
             .extend(self.forward.caller.then(|| (CALLER_KEY.to_owned(), self.caller.identity())));
-        let method = if way.streams { Method::SendStreaming } else { Method::Send };
+        let method = if style.streams { Method::SendStreaming } else { Method::Send };
         let params = SendParams { message, configuration, metadata };
-        self.client.call(method, way.dialect, &Json::of(&params)).await
+        self.client.call(method, style.dialect, &Json::of(&params)).await
     }
 
     /// Sends a new task's message, in the first way that the agent takes.
-    async fn open(&self, mut message: Message, turn: &Turn) -> Result<(Reply, Way), Event> {
+    async fn open(
+        &self,
+        mut message: Message,
+        turn: &Turn,
+    ) -> Result<(RpcReply, CallStyle), RunEvent> {
         let mut refusals = Vec::new();
-        for way in WAYS {
-            let mut outcome = self.send(&message, turn, way).await?;
+        for style in CALL_STYLES {
+            let mut outcome = self.send(&message, turn, style).await?;
             // Some agents take only context ids of their own, and forget those when they restart.
             if outcome.as_ref().is_err_and(RpcRefusal::may_blame_context)
                 && message.context_id.is_some()
             {
                 let without = Message { context_id: None, ..message.clone() };
-                outcome = self.send(&without, turn, way).await?;
+                outcome = self.send(&without, turn, style).await?;
                 message = if outcome.is_ok() { without } else { message };
             }
             match outcome {
-                Ok(reply) => return Ok((reply, way)),
-                Err(refusal) if refusal.wants_another_way() => refusals.push(refusal),
+                Ok(reply) => return Ok((reply, style)),
+                Err(refusal) if refusal.wants_another_style() => refusals.push(refusal),
                 Err(refusal) => return Err(refusal.into()),
             }
         }
         // That a method is unknown says the least about what is wrong.
         let telling =
             refusals.into_iter().rev().min_by_key(|it| it.is(&[ErrorKind::MethodNotFound]));
-        Err(telling.map_or(Event::failed(reason::ERROR), Event::from))
+        Err(telling.map_or(RunEvent::failed(reason::ERROR), RunEvent::from))
     }
 
     /// The reply to the answer, or `None` if the agent no longer waits for it.
     async fn answer(
         &self,
-        run: &Run,
-        waiting: &Waiting,
+        run: &DownstreamTask,
+        waiting: &DownstreamPause,
         resumption: &Resumption,
-    ) -> Result<Option<Reply>, Event> {
+    ) -> Result<Option<RpcReply>, RunEvent> {
         // A decision without an id would apply to whatever waits now.
         if resumption.decided.is_some() && waiting.approval.is_none() {
             let Some(StreamEvent::Task(task)) = self.get(run).await? else {
-                return Err(Event::Busy(None, Cause::saying("it does not report on the task")));
+                return Err(RunEvent::Busy(None, Cause::saying("it does not report on the task")));
             };
             if !waiting.is_shown_by(&task.status) {
                 return Ok(None);
@@ -187,70 +194,74 @@ impl Downstream {
             (Some(run.id.clone()), Some(run.context.clone()).filter(|it| !it.is_empty()));
         let message = Message { task_id, context_id, ..self.message(turn, parts) };
         // After a failure the downstream task is still there, and is owed a cancel.
-        let way = run.way();
-        match self.send(&message, turn, way).await.map_err(Event::with_run_alive)? {
+        let style = run.style();
+        match self.send(&message, turn, style).await.map_err(RunEvent::with_run_alive)? {
             Ok(reply) => Ok(Some(reply)),
             Err(refusal)
                 if refusal.is(&[ErrorKind::UnsupportedOperation, ErrorKind::InvalidParams]) =>
             {
                 Ok(None)
             }
-            Err(refusal) => Err(Event::from(refusal).with_run_alive()),
+            Err(refusal) => Err(RunEvent::from(refusal).with_run_alive()),
         }
     }
 }
 
 impl Backend for Downstream {
-    fn start(self: Arc<Self>, turn: Turn) -> Events {
+    fn start(self: Arc<Self>, turn: Turn) -> RunEvents {
         let context = turn.context.clone().unwrap_or_else(|| self.caller.session.clone());
         let parts = turn.parts().into_iter().map(without_authority).collect();
         let message = Message { context_id: Some(context.clone()), ..self.message(&turn, parts) };
         then(async move {
-            let (reply, way) = self.open(message, &turn).await?;
+            let (reply, style) = self.open(message, &turn).await?;
             // A stored id expires unless it is stored again.
-            let stored = turn.context.map(Event::Context);
-            let rest = self.take_reply(reply, way, context, Relay::default());
+            let stored = turn.context.map(RunEvent::Context);
+            let rest = self.take_reply(reply, style, context, Translator::default());
             Ok(futures_util::stream::iter(stored).chain(rest).boxed())
         })
     }
 
-    fn rejoin(self: Arc<Self>, run: String, pause: Option<String>) -> Events {
-        let mut relay = Relay::default();
-        relay.open = pause.and_then(|token| serde_json::from_str(&token).ok());
-        self.run_named(&run).map_or_else(just, |run| self.follow(run, relay, None))
+    fn rejoin(self: Arc<Self>, run: String, pause: Option<String>) -> RunEvents {
+        let mut translator = Translator::default();
+        translator.open = pause.and_then(|handle| serde_json::from_str(&handle).ok());
+        self.run_named(&run).map_or_else(just, |run| self.follow(run, translator, None))
     }
 
-    fn resume(self: Arc<Self>, resumption: Resumption) -> Events {
+    fn resume(self: Arc<Self>, resumption: Resumption) -> RunEvents {
         then(async move {
-            let (run, waiting): (_, Waiting) =
-                (self.run_named(&resumption.run)?, http::parse(&resumption.token)?);
-            let mut relay = Relay::default();
+            let (run, waiting): (_, DownstreamPause) =
+                (self.run_named(&resumption.run)?, http::parse(&resumption.handle)?);
+            let mut translator = Translator::default();
             let Some(reply) = self.answer(&run, &waiting, &resumption).await? else {
-                return Ok(just(Event::Lapsed).chain(self.follow(run, relay, None)).boxed());
+                return Ok(just(RunEvent::Lapsed)
+                    .chain(self.follow(run, translator, None))
+                    .boxed());
             };
             let restored =
-                (!waiting.interrupts.is_empty()).then(|| Event::Context(run.context.clone()));
-            relay.answered = Some(waiting);
-            let way = run.way();
-            let rest = self.take_reply(reply, way, run.context, relay);
+                (!waiting.interrupts.is_empty()).then(|| RunEvent::Context(run.context.clone()));
+            translator.answered = Some(waiting);
+            let style = run.style();
+            let rest = self.take_reply(reply, style, run.context, translator);
             Ok(futures_util::stream::iter(restored).chain(rest).boxed())
         })
     }
 
-    fn stop(self: Arc<Self>, run: String) -> Events {
+    fn stop(self: Arc<Self>, run: Option<String>) -> RunEvents {
         then(async move {
-            let run = self.run_named(&run)?;
-            let reply = match self.client.ask(Method::Cancel, run.dialect, &run.id_only()).await? {
-                Ok(first) => first,
-                // Either it has ended, or the agent does not cancel.
-                Err(_) => match self.get(&run).await? {
-                    Some(StreamEvent::Task(task)) if task.status.state.is_terminal() => {
-                        StreamEvent::Task(task)
-                    }
-                    _ => return Err(Event::Unstoppable),
-                },
-            };
-            Ok(self.follow(run, Relay::default(), Some(Reply { first: reply, rest: None })))
+            let run = self.run_named(&run.unwrap_or_default())?;
+            let reply =
+                match self.client.call_retrying(Method::Cancel, run.dialect, &run.id_only()).await?
+                {
+                    Ok(first) => first,
+                    // Either it has ended, or the agent does not cancel.
+                    Err(_) => match self.get(&run).await? {
+                        Some(StreamEvent::Task(task)) if task.status.state.is_terminal() => {
+                            StreamEvent::Task(task)
+                        }
+                        _ => return Err(RunEvent::Unstoppable),
+                    },
+                };
+            Ok(self.follow(run, Translator::default(), Some(RpcReply { first: reply, rest: None })))
         })
     }
 

@@ -5,20 +5,20 @@ use protocol::{Json, Part, State, Status, Time};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::adk::{self, Call};
+use super::adk::{self, ToolCall};
 use crate::event::{DENIED, NOBODY_DECIDED};
-use crate::{Pause, PauseKind, Turn};
+use crate::{PauseRequest, PauseRequestKind, Turn};
 
-/// The token of a pause.
+/// The handle of a pause.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Waiting {
+pub(super) struct DownstreamPause {
     /// Set when the agent names its request, as another gateway does.
     pub(super) approval: Option<String>,
     digest: String,
     pub(super) since: Option<Time>,
     /// ADK's calls that wait for a response.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    calls: Vec<Call>,
+    calls: Vec<ToolCall>,
     /// The ids of Strands's interrupts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) interrupts: Vec<String>,
@@ -44,8 +44,8 @@ fn waits(status: &Status) -> bool {
     matches!(status.state, State::InputRequired | State::AuthRequired)
 }
 
-impl Waiting {
-    /// Whether the task still waits for this. A token that 0.1.0 stored has the parts as they came.
+impl DownstreamPause {
+    /// Whether the task still waits for this. A handle that 0.1.0 stored has the parts as they came.
     pub(super) fn is_shown_by(&self, status: &Status) -> bool {
         waits(status)
             && [with_sorted_keys, Part::clone]
@@ -64,7 +64,7 @@ impl Waiting {
                 since: status.timestamp,
                 approval: parts().find_map(requested_id),
                 digest: digest(status, with_sorted_keys),
-                calls: parts().filter_map(Call::of).collect(),
+                calls: parts().filter_map(ToolCall::of).collect(),
                 interrupts: interrupts
                     .filter_map(|it| Some(it["interruptId"].as_str()?.to_owned()))
                     .collect(),
@@ -72,15 +72,19 @@ impl Waiting {
         })
     }
 
-    pub(super) fn pause(&self, state: State, mut parts: Vec<Part>) -> Pause {
+    pub(super) fn pause(&self, state: State, mut parts: Vec<Part>) -> PauseRequest {
         // What guards an action is never passed on as a question, or a peer that may not approve
         // here could answer it.
         let is_approval = state == State::AuthRequired
             || self.approval.is_some()
-            || self.calls.iter().any(Call::is_confirmation);
-        let declared = parts.iter().filter_map(data_of).find_map(|it| PauseKind::declared_by(&it));
-        let kind =
-            if is_approval { PauseKind::Approval } else { declared.unwrap_or(PauseKind::Either) };
+            || self.calls.iter().any(ToolCall::is_confirmation);
+        let declared =
+            parts.iter().filter_map(data_of).find_map(|it| PauseRequestKind::declared_by(&it));
+        let kind = if is_approval {
+            PauseRequestKind::Approval
+        } else {
+            declared.unwrap_or(PauseRequestKind::Either)
+        };
         // Another gateway's data part only repeats its text, beside an id and a deadline of its own.
         let texts: Vec<_> = parts.iter().filter_map(Part::as_text).map(Value::from).collect();
         let is_repeat = |data: Value| {
@@ -92,7 +96,7 @@ impl Waiting {
         if parts.is_empty() {
             parts.push(Part::text("The agent waits for an answer."));
         }
-        Pause { kind, parts, token: Json::of(self).as_str().to_owned() }
+        PauseRequest { kind, parts, handle: Json::of(self).as_str().to_owned() }
     }
 
     pub(super) fn decision(&self, resolution: Resolution) -> Vec<Part> {

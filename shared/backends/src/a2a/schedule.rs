@@ -6,11 +6,11 @@ const LONGEST: Duration = Duration::from_secs(15);
 
 /// Pauses that grow with the time already waited.
 #[derive(Default)]
-pub(super) struct Schedule {
+pub(super) struct PollSchedule {
     waited: Duration,
 }
 
-impl Schedule {
+impl PollSchedule {
     /// An agent with a rate limit gets six polls in a task's first minute and four in each later
     /// one, so that several long tasks leave room for a new one in OpenClaw's thirty.
     pub(super) fn next(&mut self, is_limited: bool) -> Duration {
@@ -33,7 +33,7 @@ mod tests {
 
     #[test]
     fn three_long_tasks_leave_room_in_thirty_calls_a_minute() {
-        let mut schedule = Schedule::default();
+        let mut schedule = PollSchedule::default();
         let polls = std::iter::repeat_with(|| (schedule.next(true), schedule.waited).1);
         let in_first_minute = polls.take_while(|at| at.as_secs() < 60).count();
         // Each task also makes two calls to start.

@@ -18,11 +18,11 @@ use protocol::Part;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-use self::wire::{Accepted, Asking, Report, Request, SessionMessages};
-use crate::http::{self, Frames, Http, Pace, Refusal};
+use self::wire::{Accepted, HermesReport, PendingRequest, RequestRef, SessionMessages};
+use crate::http::{self, Backoff, ErrorReply, Frames, Http};
 use crate::{
-    Backend, Caller, Event, Events, PauseKind, Resumption, Turn, events, just, reason, started,
-    then,
+    Backend, Caller, PauseRequestKind, Resumption, RunEvent, RunEvents, Turn, events, just, reason,
+    started, then,
 };
 
 const TWO_AT_ONCE: &str =
@@ -47,29 +47,29 @@ struct Listener {
     resumes_at: Option<Arc<str>>,
     tools_in_flight: isize,
     /// Requests that wait behind the open one.
-    queued: VecDeque<Asking>,
+    queued: VecDeque<PendingRequest>,
 }
 
 impl Listener {
     /// What an event means, given the request that the worker knows of.
     fn translate(
         &mut self,
-        report: Report,
-        open: &mut Option<Request>,
-    ) -> Result<Vec<Event>, Event> {
+        report: HermesReport,
+        open: &mut Option<RequestRef>,
+    ) -> Result<Vec<RunEvent>, RunEvent> {
         let mut events = Vec::new();
         match report.event.as_deref().unwrap_or_default() {
-            "message.delta" => events.push(Event::text(report.delta.unwrap_or_default())),
+            "message.delta" => events.push(RunEvent::text(report.delta.unwrap_or_default())),
             "tool.started" => {
                 self.tools_in_flight += 1;
-                events.push(Event::using(report.tool.as_deref().unwrap_or("a tool")));
+                events.push(RunEvent::using(report.tool.as_deref().unwrap_or("a tool")));
             }
             "tool.completed" => {
                 self.tools_in_flight -= 1;
                 // While any tool is in flight, it may be the one that asked.
                 if self.tools_in_flight <= 0 {
                     self.queued.clear();
-                    events.extend(open.take().map(|_| Event::Lapsed));
+                    events.extend(open.take().map(|_| RunEvent::Lapsed));
                 }
             }
             "approval.request" | "clarify.request" => {
@@ -80,8 +80,9 @@ impl Listener {
             }
             "approval.settled" | "clarify.settled" => {
                 self.queued.retain(|asking| !asking.request.is(&report.request()));
-                events
-                    .extend(open.take_if(|open| open.is(&report.request())).map(|_| Event::Lapsed));
+                events.extend(
+                    open.take_if(|open| open.is(&report.request())).map(|_| RunEvent::Lapsed),
+                );
             }
             // Events are missing, so only the status can be trusted.
             "replay.truncated" => (self.frames, self.resumes_at) = (None, None),
@@ -105,11 +106,11 @@ impl Hermes {
         Self { http, model, instructions, caller, stream: Mutex::default() }
     }
 
-    async fn create(&self, body: &Value) -> Result<String, Event> {
+    async fn create(&self, body: &Value) -> Result<String, RunEvent> {
         let request = || {
             self.http.post(&["runs"], body).header("idempotency-key", self.caller.task.to_string())
         };
-        let (mut pace, mut may_exist) = (Pace::default(), false);
+        let (mut backoff, mut may_exist) = (Backoff::default(), false);
         loop {
             let failure = match http::send_once(request()).await {
                 Ok(Ok(response)) => {
@@ -129,29 +130,31 @@ impl Hermes {
                 Err(failure) => failure,
             };
             // The worker takes a busy backend to have started nothing.
-            if !may_exist || !matches!(failure, Event::Busy(..)) {
+            if !may_exist || !matches!(failure, RunEvent::Busy(..)) {
                 return Err(failure);
             }
-            pace.wait().await;
+            backoff.wait().await;
         }
     }
 
-    async fn status(&self, run: &str) -> Result<Report, Event> {
-        http::poll(|| self.http.get(&["runs", run])).await?.ok_or(Event::failed(reason::FORGOTTEN))
+    async fn status(&self, run: &str) -> Result<HermesReport, RunEvent> {
+        http::read_json_retrying(|| self.http.get(&["runs", run]))
+            .await?
+            .ok_or(RunEvent::failed(reason::FORGOTTEN))
     }
 
     async fn listen(&self, run: &str, after: Option<&str>) -> Option<Frames> {
         let request = self.http.get(&["runs", run, "events"]);
         let request = after.into_iter().fold(request, |it, id| it.header("last-event-id", id));
-        Some(Frames::of(http::call(request).await.ok()?).with_keep_alives())
+        Some(Frames::of(http::send_once_for_success(request).await.ok()?).with_keep_alives())
     }
 
     /// What the stream says next; `None` once it is lost.
     async fn next_events(
         &self,
         run: &str,
-        open: &mut Option<Request>,
-    ) -> Result<Option<Vec<Event>>, Event> {
+        open: &mut Option<RequestRef>,
+    ) -> Result<Option<Vec<RunEvent>>, RunEvent> {
         let stream = &mut *self.stream.lock().await;
         if open.is_none()
             && let Some(asking) = stream.queued.pop_front()
@@ -173,14 +176,14 @@ impl Hermes {
     }
 
     /// `open` is the request that the worker already knows of.
-    fn follow(self: Arc<Self>, run: String, mut open: Option<Request>) -> Events {
+    fn follow(self: Arc<Self>, run: String, mut open: Option<RequestRef>) -> RunEvents {
         events(try_stream! {
             while let Some(events) = self.next_events(&run, &mut open).await? {
                 for event in events {
                     yield event;
                 }
             }
-            let mut pace = Pace::default();
+            let mut backoff = Backoff::default();
             loop {
                 let status = self.status(&run).await?;
                 let waiting = status.waiting();
@@ -190,7 +193,7 @@ impl Hermes {
                     } else {
                         ensure_answerable(Some(&gone))?;
                     }
-                    yield Event::Lapsed;
+                    yield RunEvent::Lapsed;
                 }
                 if let Some(asking) = waiting.into_iter().next().filter(|_| open.is_none()) {
                     open = Some(asking.request.clone());
@@ -202,34 +205,35 @@ impl Hermes {
                 for event in status.ending(status.status.as_deref()) {
                     yield event;
                 }
-                pace.wait().await;
+                backoff.wait().await;
             }
         })
     }
 
     /// After a crash, 0.23 holds the session's later runs until the one that was cut off is closed.
-    async fn resolve_unknown(&self, run: &str, status: &Report) -> Event {
+    async fn resolve_unknown(&self, run: &str, status: &HermesReport) -> RunEvent {
         let body = json!({ "admission_id": status.admission_id, "execution_generation": status.execution_generation });
-        match http::fetch(|| self.http.post(&["runs", run, "resolve-unknown"], &body)).await {
-            Ok(_) => {
-                Event::failed("The agent restarted during the run, and cannot tell how far it got.")
-                    .because(Cause::saying("the run's status is unknown"))
-            }
+        match http::read_retrying(|| self.http.post(&["runs", run, "resolve-unknown"], &body)).await
+        {
+            Ok(_) => RunEvent::failed(
+                "The agent restarted during the run, and cannot tell how far it got.",
+            )
+            .because(Cause::saying("the run's status is unknown")),
             Err(failure) => failure,
         }
     }
 
     /// 0.19.0's status does not say what waits. The session does, but without redaction.
-    async fn described(&self, asking: Asking) -> Asking {
+    async fn described(&self, asking: PendingRequest) -> PendingRequest {
         if !asking.parts.is_empty() {
             return asking;
         }
         let path = ["..", "api", "sessions", &self.caller.session, "messages"];
-        let read = http::poll::<SessionMessages>(|| self.http.get(&path));
+        let read = http::read_json_retrying::<SessionMessages>(|| self.http.get(&path));
         let messages = tokio::time::timeout(Duration::from_secs(5), read).await;
         let calls = messages.ok().and_then(|messages| messages.ok()??.newest_calls());
-        Asking {
-            kind: PauseKind::ApprovalForOperator,
+        PendingRequest {
+            kind: PauseRequestKind::ApprovalForOperator,
             parts: calls.map(Part::text).into_iter().collect(),
             ..asking
         }
@@ -237,7 +241,7 @@ impl Hermes {
 
     /// For a request that the status no longer shows. Before 0.23, that may be a lapse or only
     /// another tool's event. If it does still wait, it must not take a later one's answer.
-    async fn withdraw(&self, run: &str, request: &Request) {
+    async fn withdraw(&self, run: &str, request: &RequestRef) {
         if request.id.is_none() || request.generation.is_none() {
             _ = self.reply(run, request, "approval", json!({ "choice": "deny" })).await;
         }
@@ -247,10 +251,10 @@ impl Hermes {
     async fn reply(
         &self,
         run: &str,
-        request: &Request,
+        request: &RequestRef,
         route: &str,
         mut body: Value,
-    ) -> Result<bool, Event> {
+    ) -> Result<bool, RunEvent> {
         if let Some(id) = &request.id {
             body["request_id"] = json!(id);
         }
@@ -259,29 +263,29 @@ impl Hermes {
         }
         match http::send_once(self.http.post(&["runs", run, route], &body))
             .await
-            .map_err(Event::with_run_alive)?
+            .map_err(RunEvent::with_run_alive)?
         {
             Ok(response) => {
                 let reply: Value =
                     http::parse(http::body(response).await.unwrap_or_default()).unwrap_or_default();
                 Ok(reply["status"] != "already_resolved")
             }
-            Err(Refusal { status: 409, .. }) => Ok(false),
-            Err(refusal) => Err(Event::from(refusal).with_run_alive()),
+            Err(ErrorReply { status: 409, .. }) => Ok(false),
+            Err(refusal) => Err(RunEvent::from(refusal).with_run_alive()),
         }
     }
 }
 
 /// An answer without an id goes to the oldest request, so none may be `outstanding` before it.
-fn ensure_answerable(outstanding: Option<&Request>) -> Result<(), Event> {
+fn ensure_answerable(outstanding: Option<&RequestRef>) -> Result<(), RunEvent> {
     match outstanding {
-        Some(Request { id: None, .. }) => Err(Event::lost(TWO_AT_ONCE)),
+        Some(RequestRef { id: None, .. }) => Err(RunEvent::lost(TWO_AT_ONCE)),
         _ => Ok(()),
     }
 }
 
 impl Backend for Hermes {
-    fn start(self: Arc<Self>, turn: Turn) -> Events {
+    fn start(self: Arc<Self>, turn: Turn) -> RunEvents {
         let mut body = json!({
             "input": turn.prompt.text, "session_id": self.caller.session, "conversation_history": turn.history,
         });
@@ -306,19 +310,19 @@ impl Backend for Hermes {
         })
     }
 
-    fn rejoin(self: Arc<Self>, run: String, pause: Option<String>) -> Events {
-        self.follow(run, pause.and_then(|token| serde_json::from_str(&token).ok()))
+    fn rejoin(self: Arc<Self>, run: String, pause: Option<String>) -> RunEvents {
+        self.follow(run, pause.and_then(|handle| serde_json::from_str(&handle).ok()))
     }
 
-    fn resume(self: Arc<Self>, resumption: Resumption) -> Events {
+    fn resume(self: Arc<Self>, resumption: Resumption) -> RunEvents {
         let (route, body) = match resumption.resolution() {
             Some(Resolution::Approved) => ("approval", json!({ "choice": "once" })),
             Some(_) => ("approval", json!({ "choice": "deny" })),
             None => ("clarify", json!({ "answer": resumption.turn.prompt.text })),
         };
-        let Resumption { run, token, .. } = resumption;
+        let Resumption { run, handle, .. } = resumption;
         then(async move {
-            let mut request: Request = http::parse(token)?;
+            let mut request: RequestRef = http::parse(handle)?;
             let status = self.status(&run).await?;
             request.generation = request.generation.or(status.execution_generation.clone());
             // A reply without an id goes to whatever waits, so that must be this request.
@@ -332,15 +336,17 @@ impl Backend for Hermes {
                 }
                 _ => {}
             }
-            Ok(just(Event::Lapsed).chain(self.follow(run, None)).boxed())
+            Ok(just(RunEvent::Lapsed).chain(self.follow(run, None)).boxed())
         })
     }
 
-    fn stop(self: Arc<Self>, run: String) -> Events {
+    fn stop(self: Arc<Self>, run: Option<String>) -> RunEvents {
+        let Some(run) = run else { return just(RunEvent::Unstoppable) };
         then(async move {
-            match http::fetch(|| self.http.post(&["runs", &run, "stop"], &json!({}))).await {
+            match http::read_retrying(|| self.http.post(&["runs", &run, "stop"], &json!({}))).await
+            {
                 // A 404 or a 409 means that the run is over or was cut off. Following it tells which.
-                Err(Event::Lost(failure)) if failure.status() == Some(409) => {}
+                Err(RunEvent::Lost(failure)) if failure.status() == Some(409) => {}
                 outcome => _ = outcome?,
             }
             Ok(self.follow(run, None))

@@ -6,7 +6,7 @@ use protocol::{Json, Part};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Event, Pause, PauseKind, cause, reason};
+use crate::{PauseRequest, PauseRequestKind, RunEvent, cause, reason};
 
 /// Hermes reports a run in which the model said nothing as completed, with a notice as its output.
 /// The notice starts with this sign and one of these translations.
@@ -34,7 +34,7 @@ const NO_REPLY: &[&str] = &[
 /// An event, a run's status or a waiting request: they share most of their fields.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Report {
+pub(super) struct HermesReport {
     pub(super) event: Option<String>,
     pub(super) status: Option<String>,
     pub(super) delta: Option<String>,
@@ -51,41 +51,41 @@ pub(super) struct Report {
     edit: Option<Json>,
     question: Option<String>,
     choices: Value,
-    approval: Option<Box<Report>>,
+    approval: Option<Box<HermesReport>>,
     timestamp: Option<f64>,
     updated_at: Option<f64>,
     last_event: Option<String>,
     request_id: Option<String>,
     prompt_id: Option<String>,
-    pending_controls: Option<Vec<Report>>,
+    pending_controls: Option<Vec<HermesReport>>,
 }
 
-/// Which request is meant. This is the token of a pause.
+/// Which request is meant. This is the handle of a pause.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Request {
+pub(super) struct RequestRef {
     pub(super) id: Option<String>,
     pub(super) generation: Option<Value>,
     asked_at: f64,
 }
 
 /// A request for approval, or a question.
-pub(super) struct Asking {
-    pub(super) request: Request,
-    pub(super) kind: PauseKind,
+pub(super) struct PendingRequest {
+    pub(super) request: RequestRef,
+    pub(super) kind: PauseRequestKind,
     /// Empty if Hermes does not say what it asks.
     pub(super) parts: Vec<Part>,
 }
 
-impl From<Asking> for Event {
-    fn from(Asking { request, kind, mut parts }: Asking) -> Self {
+impl From<PendingRequest> for RunEvent {
+    fn from(PendingRequest { request, kind, mut parts }: PendingRequest) -> Self {
         if parts.is_empty() {
             parts.push(Part::text("An action that the agent did not describe."));
         }
-        Self::Paused(Pause { kind, parts, token: Json::of(&request).as_str().to_owned() })
+        Self::Paused(PauseRequest { kind, parts, handle: Json::of(&request).as_str().to_owned() })
     }
 }
 
-impl Request {
+impl RequestRef {
     /// Without ids, a request is known by its time. The status is stamped just after the event,
     /// and the next request cannot come until this one is answered or has timed out.
     pub(super) fn is(&self, other: &Self) -> bool {
@@ -96,16 +96,16 @@ impl Request {
     }
 }
 
-impl Report {
-    pub(super) fn request(&self) -> Request {
-        Request {
+impl HermesReport {
+    pub(super) fn request(&self) -> RequestRef {
+        RequestRef {
             id: self.request_id.clone().or(self.prompt_id.clone()),
             generation: self.execution_generation.clone(),
             asked_at: self.timestamp.or(self.updated_at).unwrap_or_default(),
         }
     }
 
-    pub(super) fn asking(&self) -> Asking {
+    pub(super) fn asking(&self) -> PendingRequest {
         let is_question = self.kind.as_deref() == Some("clarify")
             || self.event.as_deref() == Some("clarify.request");
         let (kind, text) = if is_question {
@@ -113,20 +113,23 @@ impl Report {
             let question =
                 self.question.clone().unwrap_or("The agent waits for an answer.".to_owned());
             (
-                PauseKind::Question,
+                PauseRequestKind::Question,
                 Some(choices.fold(question, |text, it| format!("{text}\n- {it}"))),
             )
         } else {
             let why = self.description.as_ref().map(|why| format!("\n({why})")).unwrap_or_default();
-            (PauseKind::Approval, self.command.as_ref().map(|command| format!("{command}{why}")))
+            (
+                PauseRequestKind::Approval,
+                self.command.as_ref().map(|command| format!("{command}{why}")),
+            )
         };
         let parts = text.map(Part::text).into_iter().chain(self.edit.clone().map(Part::of_json));
-        Asking { request: self.request(), kind, parts: parts.collect() }
+        PendingRequest { request: self.request(), kind, parts: parts.collect() }
     }
 
     /// The requests that a status says are waiting, oldest first.
-    pub(super) fn waiting(&self) -> Vec<Asking> {
-        let of_run = |mut asking: Asking| {
+    pub(super) fn waiting(&self) -> Vec<PendingRequest> {
+        let of_run = |mut asking: PendingRequest| {
             asking.request.generation =
                 asking.request.generation.or(self.execution_generation.clone());
             asking
@@ -144,7 +147,7 @@ impl Report {
     }
 
     /// The events for a `state` in which a run is over; none for any other.
-    pub(super) fn ending(&self, state: Option<&str>) -> Vec<Event> {
+    pub(super) fn ending(&self, state: Option<&str>) -> Vec<RunEvent> {
         let output = self.output.as_deref().unwrap_or_default();
         let (text, notice) = output.split_at(notice_in(output).unwrap_or(output.len()));
         let has_text = !text.trim().is_empty();
@@ -155,20 +158,24 @@ impl Report {
         let (failure, cause) = match state {
             // The deltas also hold talk before tool calls, so `output` replaces them.
             Some("completed") if has_text && notice.is_empty() && self.partial != Some(true) => {
-                return vec![Event::answer(text), Event::Done];
+                return vec![RunEvent::answer(text), RunEvent::Done];
             }
             Some("completed") if has_text => (reason::INCOMPLETE, why(notice)),
             Some("completed") => (reason::EMPTY, why(notice)),
             Some("failed" | "interrupted") => (reason::ERROR, why(output)),
-            Some("cancelled") => return vec![Event::Stopped],
+            Some("cancelled") => return vec![RunEvent::Stopped],
             _ => return Vec::new(),
         };
         // The output of a run that failed may be an error's text.
         let is_partial = has_text && (failure == reason::INCOMPLETE || self.partial == Some(true));
         let partial = is_partial
-            .then(|| Event::Output(Chunk { append: false, ..Chunk::text(text.trim_end()) }));
-        let overflow = cause::is_context_overflow(&cause).then_some(Event::HistoryTooLong);
-        partial.into_iter().chain(overflow).chain([Event::failed(failure).because(cause)]).collect()
+            .then(|| RunEvent::Output(Chunk { append: false, ..Chunk::text(text.trim_end()) }));
+        let overflow = cause::is_context_overflow(&cause).then_some(RunEvent::HistoryTooLong);
+        partial
+            .into_iter()
+            .chain(overflow)
+            .chain([RunEvent::failed(failure).because(cause)])
+            .collect()
     }
 }
 

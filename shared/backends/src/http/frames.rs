@@ -7,8 +7,8 @@ use bytes::Bytes;
 use reqwest::Response;
 use sse_core::{MessageEvent, SseDecoder, SseEvent};
 
-use super::reply::{Cut, REPLY_BYTES, Surrogates, garbled};
-use crate::{Event, reason};
+use super::reply::{BodyError, REPLY_BYTES, Surrogates, unreadable};
+use crate::{RunEvent, reason};
 
 /// Hermes is the slowest to speak, every 30 s.
 const KEEP_ALIVE_GAP: Duration = Duration::from_secs(70);
@@ -62,17 +62,19 @@ impl Frames {
     }
 
     /// The failure for a reply that has ended too early.
-    pub(crate) fn ended_early(&self) -> Event {
+    pub(crate) fn ended_early(&self) -> RunEvent {
         match self.opening.as_deref().map(<[u8]>::trim_ascii) {
             Some(opening @ [first, ..]) if *first != b':' && !self.was_cut => {
-                garbled("expected events or JSON", &String::from_utf8_lossy(opening))
+                unreadable("expected events or JSON", &String::from_utf8_lossy(opening))
             }
-            _ => Event::lost(reason::CUT),
+            _ => RunEvent::lost(reason::CUT),
         }
     }
 
     /// The next event of a stream that may be missing. One that ends is dropped.
-    pub(crate) async fn next_of(stream: &mut Option<Self>) -> Result<Option<MessageEvent>, Event> {
+    pub(crate) async fn next_of(
+        stream: &mut Option<Self>,
+    ) -> Result<Option<MessageEvent>, RunEvent> {
         let Some(frames) = stream else { return Ok(None) };
         let frame = frames.next().await?;
         stream.take_if(|_| frame.is_none());
@@ -80,7 +82,7 @@ impl Frames {
     }
 
     /// `None` when the connection has ended, which does not say how the run did.
-    pub(crate) async fn next(&mut self) -> Result<Option<MessageEvent>, Event> {
+    pub(crate) async fn next(&mut self) -> Result<Option<MessageEvent>, RunEvent> {
         loop {
             let mut frame = match self.decoder.next(&mut self.unread) {
                 // Without its blank line, only the content tells whether the last event is whole.
@@ -92,7 +94,7 @@ impl Frames {
                 }
                 Some(Ok(SseEvent::Message(frame))) => frame,
                 Some(Ok(_)) => continue,
-                Some(Err(_)) => return Err(Cut::TooLarge.into()),
+                Some(Err(_)) => return Err(BodyError::TooLarge.into()),
                 None if self.response.is_none() => return Ok(None),
                 None => match self.read().await? {
                     Some(document) => document,
@@ -101,8 +103,8 @@ impl Frames {
             };
             self.opening = None;
             if !frame.data.is_empty() && frame.event != "ping" {
-                if let std::borrow::Cow::Owned(mended) = self.surrogates.mend(&frame.data) {
-                    frame.data = mended;
+                if let std::borrow::Cow::Owned(repaired) = self.surrogates.repair(&frame.data) {
+                    frame.data = repaired;
                 }
                 return Ok(Some(frame));
             }
@@ -110,7 +112,7 @@ impl Frames {
     }
 
     /// Reads on, and returns the reply once it is a whole document.
-    async fn read(&mut self) -> Result<Option<MessageEvent>, Cut> {
+    async fn read(&mut self) -> Result<Option<MessageEvent>, BodyError> {
         let Some(response) = &mut self.response else { return Ok(None) };
         match tokio::time::timeout(self.longest_silence, response.chunk()).await {
             Ok(Ok(Some(chunk))) => self.take_in(chunk)?,
@@ -129,12 +131,12 @@ impl Frames {
         Ok(None)
     }
 
-    fn take_in(&mut self, chunk: Bytes) -> Result<(), Cut> {
+    fn take_in(&mut self, chunk: Bytes) -> Result<(), BodyError> {
         self.is_document = self.is_document.or(chunk.trim_ascii().first().map(|it| *it == b'{'));
         let is_document = self.is_document == Some(true);
         match &mut self.opening {
             Some(opening) if opening.len() + chunk.len() > REPLY_BYTES => {
-                return Err(Cut::TooLarge);
+                return Err(BodyError::TooLarge);
             }
             Some(opening) if is_document || opening.len() < KEPT_BYTES => opening.extend(&chunk),
             _ => {}

@@ -1,26 +1,25 @@
 //! Requests to a backend.
 
-mod call;
 mod frames;
 mod reply;
+mod send;
 
 use std::time::Duration;
 
 use domain::config::Forward;
+use domain::limits::CONNECT_TIMEOUT;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Client, ClientBuilder, Method, RequestBuilder};
 use serde::Serialize;
 use url::Url;
 
-pub(crate) use self::call::{
-    Pace, Refusal, call, fetch, insist, poll, probe, send_once, try_read, unanswered,
-};
 pub(crate) use self::frames::Frames;
-pub(crate) use self::reply::{REPLY_BYTES, body, garbled, parse};
+pub(crate) use self::reply::{REPLY_BYTES, body, parse, unreadable};
+pub(crate) use self::send::{
+    Backoff, ErrorReply, probe, read_json_retrying, read_once, read_retrying, retry_until_answered,
+    send_once, send_once_for_success, unanswered,
+};
 use crate::{Caller, Credentials};
-
-/// How long a call can go on before it proves to have started nothing.
-pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Its connections have TCP keep-alive, so that a NAT does not drop a long, silent call.
 pub(crate) fn client() -> ClientBuilder {

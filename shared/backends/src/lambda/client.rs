@@ -2,9 +2,6 @@
 //!
 //! The SDK's own HTTP client has no TCP keep-alive, so it runs on the one that all backends use.
 
-use aws_config::retry::RetryConfig;
-use aws_config::timeout::TimeoutConfig;
-use aws_config::{BehaviorVersion, SdkConfig};
 use aws_sdk_lambda::Client;
 use aws_smithy_runtime_api::client::http::{
     HttpConnector, HttpConnectorFuture, SharedHttpConnector, http_client_fn,
@@ -12,27 +9,29 @@ use aws_smithy_runtime_api::client::http::{
 use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::body::SdkBody;
+use aws_smithy_types::retry::RetryConfig;
+use aws_smithy_types::timeout::TimeoutConfig;
+use aws_types::SdkConfig;
 use domain::{Cause, Failure};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::OnceCell;
 
 type AnyError = Box<dyn std::error::Error + Send + Sync>;
 
-pub(crate) struct Clients {
-    aws: Option<SdkConfig>,
+pub(crate) struct LazyClient {
+    aws: Shared<BoxFuture<'static, SdkConfig>>,
     client: OnceCell<Client>,
 }
 
-impl Clients {
-    pub(crate) fn new(aws: Option<SdkConfig>) -> Self {
-        Self { aws, client: OnceCell::new() }
+impl LazyClient {
+    pub(crate) fn new(aws: impl Future<Output = SdkConfig> + Send + 'static) -> Self {
+        Self { aws: aws.boxed().shared(), client: OnceCell::new() }
     }
 
-    pub(super) async fn client(&self) -> Result<&Client, Failure> {
+    pub(super) async fn get(&self) -> Result<&Client, Failure> {
         let build = async || {
-            let aws = match &self.aws {
-                Some(aws) => aws.clone(),
-                None => aws_config::load_defaults(BehaviorVersion::latest()).await,
-            };
+            let aws = self.aws.clone().await;
             let connector = SharedHttpConnector::new(Transport::new()?);
             // A retry could run the function twice, and the task's own timeout bounds the wait.
             let once = aws_sdk_lambda::config::Builder::from(&aws)

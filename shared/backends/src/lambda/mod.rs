@@ -10,18 +10,18 @@ use aws_sdk_lambda::operation::invoke::InvokeError;
 use aws_sdk_lambda::primitives::Blob;
 use aws_sdk_lambda::types::InvocationType;
 use domain::approval::Resolution;
-use domain::history::Line;
+use domain::history::ChatMessage;
 use domain::output::Chunk;
-use domain::prompt::cut;
+use domain::text::cut;
 use domain::{Cause, Failure};
 use futures_util::future::BoxFuture;
 use protocol::{Content, Json, Message, Part};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::client::Clients;
+pub(crate) use self::client::LazyClient;
 use crate::{
-    Backend, Caller, Decided, Event, Events, Pause, PauseKind, Resumption, Turn, cause, events,
-    http, reason,
+    Backend, Caller, Decided, PauseRequest, PauseRequestKind, Resumption, RunEvent, RunEvents,
+    Turn, cause, events, http, reason,
 };
 
 /// Lambda's ways of saying that it cannot run the function just now.
@@ -37,17 +37,17 @@ const NOT_STARTED: [&str; 8] = [
 ];
 
 pub(crate) struct Lambda {
-    pub(crate) clients: Arc<Clients>,
+    pub(crate) client: Arc<LazyClient>,
     pub(crate) function: String,
     pub(crate) caller: Caller,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Request<'a> {
+struct FunctionEvent<'a> {
     text: &'a str,
     message: Message,
-    history: &'a [Line],
+    history: &'a [ChatMessage],
     tenant: &'a str,
     peer: &'a str,
     task_id: String,
@@ -56,19 +56,19 @@ struct Request<'a> {
     session: &'a str,
     traceparent: &'a Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    approval: Option<Approval>,
+    approval: Option<DecidedApproval>,
 }
 
 /// What the function asked to have approved, and the outcome.
 #[derive(Serialize)]
-struct Approval {
+struct DecidedApproval {
     request: Json,
     approved: bool,
     outcome: Resolution,
 }
 
 #[derive(Deserialize)]
-struct Reply {
+struct FunctionReply {
     text: Option<String>,
     parts: Option<Vec<Part>>,
     question: Option<String>,
@@ -77,7 +77,7 @@ struct Reply {
     failure: Option<String>,
 }
 
-impl From<Decided> for Approval {
+impl From<Decided> for DecidedApproval {
     fn from(Decided { request, resolution }: Decided) -> Self {
         let request = match request.into_iter().next().map(|part| part.content) {
             Some(Content::Data(data)) => data,
@@ -88,28 +88,30 @@ impl From<Decided> for Approval {
     }
 }
 
-impl Reply {
-    fn events(self, raw: &[u8]) -> Vec<Event> {
+impl FunctionReply {
+    fn events(self, raw: &[u8]) -> Vec<RunEvent> {
         let has_output = self.text.is_some() || self.parts.is_some();
         let parts: Vec<_> =
             self.text.map(Part::text).into_iter().chain(self.parts.into_iter().flatten()).collect();
-        let pause =
-            |kind, part| Event::Paused(Pause { kind, parts: vec![part], token: String::new() });
+        let pause = |kind, part| {
+            RunEvent::Paused(PauseRequest { kind, parts: vec![part], handle: String::new() })
+        };
         let ending = match (self.failure, self.approval, self.question) {
             (Some(failure), ..) => {
-                Event::failed(cut(&failure, 500)).because(Cause::saying(failure))
+                RunEvent::failed(cut(&failure, 500)).because(Cause::saying(failure))
             }
-            (_, Some(request), _) => pause(PauseKind::Approval, Part::of_json(request)),
-            (.., Some(question)) => pause(PauseKind::Question, Part::text(question)),
-            _ if has_output => Event::Done,
+            (_, Some(request), _) => pause(PauseRequestKind::Approval, Part::of_json(request)),
+            (.., Some(question)) => pause(PauseRequestKind::Question, Part::text(question)),
+            _ if has_output => RunEvent::Done,
             _ => {
                 let problem = "expected text, parts, question, approval or failure";
-                http::garbled(problem, &String::from_utf8_lossy(raw))
+                http::unreadable(problem, &String::from_utf8_lossy(raw))
             }
         };
         // What comes with a request for approval is replaced when the function is called again.
-        let last = !matches!(&ending, Event::Paused(pause) if pause.kind == PauseKind::Approval);
-        let output = has_output.then(|| Event::Output(Chunk { last, ..Chunk::answer(parts) }));
+        let last =
+            !matches!(&ending, RunEvent::Paused(pause) if pause.kind == PauseRequestKind::Approval);
+        let output = has_output.then(|| RunEvent::Output(Chunk { last, ..Chunk::answer(parts) }));
         output.into_iter().chain([ending]).collect()
     }
 }
@@ -129,21 +131,23 @@ fn causes(
     std::iter::successors(Some(error as &dyn std::error::Error), |it| (*it).source())
 }
 
-fn not_invoked(error: &SdkError<InvokeError>) -> Event {
+fn not_invoked(error: &SdkError<InvokeError>) -> RunEvent {
     if let Some(transport) = causes(error).find_map(|cause| cause.downcast_ref()) {
         return http::unanswered(transport);
     }
     match error.code() {
-        Some(code) if NOT_STARTED.contains(&code) => Event::Busy(None, cause_of(error)),
-        _ => Event::failed("The agent's function could not be invoked.").because(cause_of(error)),
+        Some(code) if NOT_STARTED.contains(&code) => RunEvent::Busy(None, cause_of(error)),
+        _ => {
+            RunEvent::failed("The agent's function could not be invoked.").because(cause_of(error))
+        }
     }
 }
 
 impl Lambda {
-    fn invoke(self: Arc<Self>, turn: Turn, approval: Option<Approval>) -> Events {
+    fn invoke(self: Arc<Self>, turn: Turn, approval: Option<DecidedApproval>) -> RunEvents {
         let Caller { owner, task, context, session, traceparent, .. } = &self.caller;
         let (task_id, context_id) = (Some(task.to_string()), Some(context.to_string()));
-        let payload = Json::of(&Request {
+        let payload = Json::of(&FunctionEvent {
             text: &turn.prompt.text,
             message: Message { parts: turn.parts(), task_id, context_id, ..turn.message.clone() },
             history: &turn.history,
@@ -157,17 +161,17 @@ impl Lambda {
             approval,
         });
         events(try_stream! {
-            let invoke = self.clients.client().await.map_err(Event::Failed)?.invoke().function_name(&self.function);
+            let invoke = self.client.get().await.map_err(RunEvent::Failed)?.invoke().function_name(&self.function);
             let output = invoke.payload(Blob::new(payload.as_str())).send().await.map_err(|it| not_invoked(&it))?;
             let reply = output.payload.unwrap_or_default().into_inner();
             if output.function_error.is_some() {
                 let cause = cause::in_body(&reply);
                 if cause::is_context_overflow(&cause) {
-                    yield Event::HistoryTooLong;
+                    yield RunEvent::HistoryTooLong;
                 }
-                Err(Event::failed(reason::ERROR).because(cause))?;
+                Err(RunEvent::failed(reason::ERROR).because(cause))?;
             }
-            for event in http::parse::<Reply>(&reply)?.events(&reply) {
+            for event in http::parse::<FunctionReply>(&reply)?.events(&reply) {
                 yield event;
             }
         })
@@ -175,17 +179,17 @@ impl Lambda {
 }
 
 impl Backend for Lambda {
-    fn start(self: Arc<Self>, turn: Turn) -> Events {
+    fn start(self: Arc<Self>, turn: Turn) -> RunEvents {
         self.invoke(turn, None)
     }
 
-    fn resume(self: Arc<Self>, resumption: Resumption) -> Events {
-        self.invoke(resumption.turn, resumption.decided.map(Approval::from))
+    fn resume(self: Arc<Self>, resumption: Resumption) -> RunEvents {
+        self.invoke(resumption.turn, resumption.decided.map(DecidedApproval::from))
     }
 
     fn probe(&self) -> BoxFuture<'_, Result<(), Failure>> {
         Box::pin(async {
-            let invoke = self.clients.client().await?.invoke().function_name(&self.function);
+            let invoke = self.client.get().await?.invoke().function_name(&self.function);
             let outcome = invoke.invocation_type(InvocationType::DryRun).send().await;
             outcome.map(drop).map_err(|error| {
                 let advice = "cannot invoke it; is it in the stack's AgentFunctionArns?";

@@ -8,17 +8,17 @@ use serde_json::Value;
 use super::messages::Messages;
 use super::snapshot::Snapshot;
 use crate::reasoning::without_reasoning;
-use crate::{Event, reason};
+use crate::{RunEvent, reason};
 
 impl Snapshot {
     /// Parallel interrupts are put one at a time, so that an answer covers one request.
-    pub(super) fn ending(mut self, output_key: Option<&str>) -> Vec<Event> {
+    pub(super) fn ending(mut self, output_key: Option<&str>) -> Vec<RunEvent> {
         if let Some(interrupt) = self.take_interrupts().into_iter().next() {
             return vec![interrupt.into_pause()];
         }
         // `interrupt_before` and `interrupt_after` stop a graph without saying what for.
         if !self.next.is_empty() {
-            return vec![Event::failed(
+            return vec![RunEvent::failed(
                 "The graph stopped at a breakpoint; the gateway resumes only interrupt().",
             )];
         }
@@ -31,18 +31,18 @@ impl Snapshot {
             ),
         };
         if parts.iter().all(Part::is_white_space) {
-            return vec![Event::failed(reason::EMPTY).because(Cause::saying(missing))];
+            return vec![RunEvent::failed(reason::EMPTY).because(Cause::saying(missing))];
         }
         let cut = self
             .messages
             .last
             .filter(|_| output_key.is_none())
             .and_then(|said| said.cut_short_by());
-        let verdict = cut.map_or(Event::Done, |finish| {
-            Event::failed(reason::INCOMPLETE)
+        let verdict = cut.map_or(RunEvent::Done, |finish| {
+            RunEvent::failed(reason::INCOMPLETE)
                 .because(Cause::saying(format!("the finish reason is {finish}")))
         });
-        vec![Event::Output(Chunk::answer(parts)), verdict]
+        vec![RunEvent::Output(Chunk::answer(parts)), verdict]
     }
 }
 

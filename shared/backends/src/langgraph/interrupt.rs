@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::event::{DENIED, NOBODY_DECIDED};
-use crate::{Event, Pause, PauseKind, Resumption};
+use crate::{PauseRequest, PauseRequestKind, Resumption, RunEvent};
 
 #[derive(Deserialize)]
 pub(super) struct Interrupt {
@@ -14,9 +14,9 @@ pub(super) struct Interrupt {
     value: Json,
 }
 
-/// The token of a pause.
+/// The handle of a pause.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Waiting {
+pub(super) struct InterruptRef {
     pub(super) id: String,
     /// How many decisions LangChain's human-in-the-loop middleware wants, if it is what asked.
     actions: Option<usize>,
@@ -40,10 +40,12 @@ impl<'a> Convention<'a> {
 }
 
 impl Interrupt {
-    pub(super) fn into_pause(self) -> Event {
+    pub(super) fn into_pause(self) -> RunEvent {
         let value: Value = self.value.parse().unwrap_or_default();
-        let waiting =
-            Waiting { id: self.id, actions: value["action_requests"].as_array().map(Vec::len) };
+        let waiting = InterruptRef {
+            id: self.id,
+            actions: value["action_requests"].as_array().map(Vec::len),
+        };
         let kind = match Convention::of(&value) {
             // An inbox request that cannot be accepted can only be answered.
             Some(Convention::AgentInbox(requests))
@@ -51,18 +53,20 @@ impl Interrupt {
             {
                 None
             }
-            Some(_) => Some(PauseKind::Approval),
-            None => waiting.actions.map(|_| PauseKind::Approval),
+            Some(_) => Some(PauseRequestKind::Approval),
+            None => waiting.actions.map(|_| PauseRequestKind::Approval),
         };
-        Event::Paused(Pause {
-            kind: PauseKind::declared_by(&value).or(kind).unwrap_or(PauseKind::Either),
+        RunEvent::Paused(PauseRequest {
+            kind: PauseRequestKind::declared_by(&value)
+                .or(kind)
+                .unwrap_or(PauseRequestKind::Either),
             parts: vec![Part::of_json(self.value)],
-            token: Json::of(&waiting).as_str().to_owned(),
+            handle: Json::of(&waiting).as_str().to_owned(),
         })
     }
 
     /// What `interrupt()` returns in the graph. A denial is `false`, since any text would be truthy.
-    pub(super) fn resume_value(&self, waiting: &Waiting, resumption: &Resumption) -> Json {
+    pub(super) fn resume_value(&self, waiting: &InterruptRef, resumption: &Resumption) -> Json {
         let value: Value = self.value.parse().unwrap_or_default();
         let (convention, turn) = (Convention::of(&value), &resumption.turn);
         let Some(resolution) = resumption.resolution() else {

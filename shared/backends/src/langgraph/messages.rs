@@ -10,7 +10,7 @@ const NO_RESULT: &str =
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Said {
+pub(super) struct ThreadMessage {
     pub(super) id: Value,
     r#type: Value,
     role: Value,
@@ -22,7 +22,7 @@ pub(super) struct Said {
     response_metadata: Value,
 }
 
-impl Said {
+impl ThreadMessage {
     fn is(&self, names: &[&str]) -> bool {
         [&self.r#type, &self.role]
             .iter()
@@ -65,9 +65,9 @@ impl Said {
 /// What is left of a thread's messages after each has been looked at once.
 #[derive(Default)]
 pub(super) struct Messages {
-    pub(super) last: Option<Said>,
+    pub(super) last: Option<ThreadMessage>,
     /// The newest message that called tools, while only tools have spoken since.
-    pub(super) calling: Option<Said>,
+    pub(super) calling: Option<ThreadMessage>,
     answered: Vec<Value>,
     /// Replacements for earlier messages whose calls got no result.
     rewrites: Vec<Value>,
@@ -82,7 +82,7 @@ struct TurnSize {
 }
 
 impl Messages {
-    pub(super) fn push(&mut self, said: Said, bytes: usize) {
+    pub(super) fn push(&mut self, said: ThreadMessage, bytes: usize) {
         if said.is(&["human", "user"]) {
             self.turns.push(TurnSize::default());
         }
@@ -112,7 +112,7 @@ impl Messages {
     }
 
     fn unanswered(&self) -> impl Iterator<Item = &Value> {
-        let calls = self.calling.iter().flat_map(Said::calls);
+        let calls = self.calling.iter().flat_map(ThreadMessage::calls);
         calls.filter(|call| call["id"].is_string() && !self.answered.contains(&call["id"]))
     }
 

@@ -23,13 +23,13 @@ use reqwest::header::CONTENT_LOCATION;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::interrupt::Waiting;
+use self::interrupt::InterruptRef;
 use self::snapshot::Snapshot;
 use self::stream::RunStream;
-use crate::http::{self, Frames, Http, Pace, Refusal};
+use crate::http::{self, Backoff, ErrorReply, Frames, Http};
 use crate::{
-    Backend, CALLER_KEY, Caller, Event, Events, METADATA_KEY, Resumption, Turn, cause, events,
-    just, openai, reason, started, then,
+    Backend, CALLER_KEY, Caller, METADATA_KEY, Resumption, RunEvent, RunEvents, Turn, cause,
+    events, just, openai, reason, started, then,
 };
 
 /// In a run's metadata. It tells the gateway's runs from any that someone else put on the thread.
@@ -46,7 +46,7 @@ pub(crate) struct LangGraph {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Run {
+struct ThreadRun {
     run_id: String,
     status: String,
     metadata: Value,
@@ -90,21 +90,23 @@ impl LangGraph {
     }
 
     /// One try at `state` or `history`. `None` if the server has no such thread.
-    async fn snapshot(&self, of: &str) -> Result<Option<Snapshot>, Event> {
+    async fn snapshot(&self, of: &str) -> Result<Option<Snapshot>, RunEvent> {
         let request = self.http.get_with(&["threads", &self.thread, of], &[("limit", "1")]);
-        let Some(response) = http::try_read(request.timeout(STATE_TIMEOUT)).await? else {
+        let Some(response) = http::read_once(request.timeout(STATE_TIMEOUT)).await? else {
             return Ok(None);
         };
         let snapshot = snapshot::read(response, self.output_key()).await?;
-        snapshot.map(Some).ok_or(Event::Busy(None, Cause::saying("the thread's state was cut off")))
+        snapshot
+            .map(Some)
+            .ok_or(RunEvent::Busy(None, Cause::saying("the thread's state was cut off")))
     }
 
-    async fn ending(&self, stream: &RunStream) -> Result<Vec<Event>, Event> {
-        let mut pace = Pace::default();
+    async fn ending(&self, stream: &RunStream) -> Result<Vec<RunEvent>, RunEvent> {
+        let mut backoff = Backoff::default();
         let mut state = loop {
             match self.snapshot("state").await {
-                Err(Event::Busy(..)) => pace.wait().await,
-                state => break state?.ok_or(Event::failed(reason::FORGOTTEN))?,
+                Err(RunEvent::Busy(..)) => backoff.wait().await,
+                state => break state?.ok_or(RunEvent::failed(reason::FORGOTTEN))?,
             }
         };
         state.output.take_if(|_| stream.has_left_over());
@@ -116,7 +118,7 @@ impl LangGraph {
         turn: &Turn,
         purpose: Purpose,
         stream: RunStream,
-    ) -> Result<Events, Event> {
+    ) -> Result<RunEvents, RunEvent> {
         let configurable = [(CALLER_KEY, self.caller.identity()), (METADATA_KEY, turn.metadata())];
         let body = NewRun {
             assistant_id: &self.assistant,
@@ -140,7 +142,9 @@ impl LangGraph {
         )
         .await?
         {
-            Err(busy_thread @ Refusal { status: 409, .. }) => return Err(busy_thread.into_busy()),
+            Err(busy_thread @ ErrorReply { status: 409, .. }) => {
+                return Err(busy_thread.into_busy());
+            }
             outcome => outcome?,
         };
         // The first event has the id too, but comes only when the server has a job slot free.
@@ -151,12 +155,14 @@ impl LangGraph {
         let run = match named {
             Some(run) => run,
             None => {
-                http::parse::<Run>(frames.next().await?.ok_or_else(|| frames.ended_early())?.data)?
-                    .run_id
+                http::parse::<ThreadRun>(
+                    frames.next().await?.ok_or_else(|| frames.ended_early())?.data,
+                )?
+                .run_id
             }
         };
         if run.is_empty() {
-            return Err(http::garbled("no run id", "the first event"));
+            return Err(http::unreadable("no run id", "the first event"));
         }
         Ok(started(&run.clone(), self.follow(run, Some(frames), stream)))
     }
@@ -167,9 +173,9 @@ impl LangGraph {
         run: String,
         mut frames: Option<Frames>,
         mut stream: RunStream,
-    ) -> Events {
+    ) -> RunEvents {
         events(try_stream! {
-            let (path, mut pace) = (["threads", &self.thread, "runs", &run], Pace::default());
+            let (path, mut backoff) = (["threads", &self.thread, "runs", &run], Backoff::default());
             loop {
                 let mut is_whole = false;
                 if let Some(mut frames) = frames.take() {
@@ -187,27 +193,27 @@ impl LangGraph {
                 if !is_whole {
                     stream.broke();
                 }
-                let status: Option<Run> = http::poll(|| self.http.get(&path)).await?;
-                match status.ok_or(Event::failed(reason::FORGOTTEN))?.status.as_str() {
+                let status: Option<ThreadRun> = http::read_json_retrying(|| self.http.get(&path)).await?;
+                match status.ok_or(RunEvent::failed(reason::FORGOTTEN))?.status.as_str() {
                     // A paused run is a `success` too; `interrupted` means canceled.
                     "success" => break,
-                    "interrupted" => Err(Event::Stopped)?,
+                    "interrupted" => Err(RunEvent::Stopped)?,
                     status @ ("error" | "timeout") => {
                         let cause = match stream.error.take() {
                             None => self.error_of(&run).await,
                             known => known,
                         };
                         let bare = Cause::saying(format!("the run's status is {status}"));
-                        Err(Event::failed(reason::ERROR).because(cause.unwrap_or(bare)))?
+                        Err(RunEvent::failed(reason::ERROR).because(cause.unwrap_or(bare)))?
                     }
-                    _ => pace.wait().await,
+                    _ => backoff.wait().await,
                 }
                 stream.broke();
                 let rejoin = self.http.get(&[&path[..], &["stream"]].concat());
                 let rejoin = rejoin.header("last-event-id", stream.last_id.as_deref().unwrap_or("-1"));
-                frames = http::call(rejoin).await.ok().map(|response| Frames::of(response).with_keep_alives());
+                frames = http::send_once_for_success(rejoin).await.ok().map(|response| Frames::of(response).with_keep_alives());
             }
-            for event in self.ending(&stream).await.map_err(Event::with_run_over)? {
+            for event in self.ending(&stream).await.map_err(RunEvent::with_run_over)? {
                 yield event;
             }
         })
@@ -216,20 +222,21 @@ impl LangGraph {
     /// The exception of a run whose stream was lost.
     async fn error_of(&self, run: &str) -> Option<Cause> {
         let request = self.http.get(&["threads", &self.thread, "runs", run, "join"]);
-        let reply = http::try_read(request.timeout(Duration::from_secs(5))).await.ok()??;
+        let reply = http::read_once(request.timeout(Duration::from_secs(5))).await.ok()??;
         let reply: Value = http::parse(http::body(reply).await.ok()?).ok()?;
         reply["__error__"].is_object().then(|| cause::in_json(&reply))
     }
 
     /// The gateway's runs on the thread that have not ended. One task has the thread at a time.
-    async fn unfinished_runs(&self) -> Result<Vec<String>, Event> {
+    async fn unfinished_runs(&self) -> Result<Vec<String>, RunEvent> {
         let mut ids = Vec::new();
         for status in ["pending", "running"] {
             // Without `select`, each run comes with all of its input.
             let query = [("status", status), ("select", "run_id"), ("select", "metadata")];
-            let runs: Option<Vec<Run>> =
-                http::poll(|| self.http.get_with(&["threads", &self.thread, "runs"], &query))
-                    .await?;
+            let runs: Option<Vec<ThreadRun>> = http::read_json_retrying(|| {
+                self.http.get_with(&["threads", &self.thread, "runs"], &query)
+            })
+            .await?;
             ids.extend(
                 runs.into_iter()
                     .flatten()
@@ -241,22 +248,24 @@ impl LangGraph {
     }
 
     /// Returns once the server has let go of the thread.
-    async fn cancel(&self, run: &str) -> Result<(), Event> {
+    async fn cancel(&self, run: &str) -> Result<(), RunEvent> {
         let path = ["threads", &self.thread, "runs", run, "cancel"];
-        http::fetch(|| self.http.post_with(&path, &[("wait", "true")], &json!({}))).await.map(drop)
+        http::read_retrying(|| self.http.post_with(&path, &[("wait", "true")], &json!({})))
+            .await
+            .map(drop)
     }
 }
 
 impl Backend for LangGraph {
-    fn start(self: Arc<Self>, turn: Turn) -> Events {
+    fn start(self: Arc<Self>, turn: Turn) -> RunEvents {
         then(async move {
             // `history` has the last checkpoint. `state` adds unfinished writes, which new input discards.
             let before = match turn.opens_context {
                 true => None,
                 false => match self.snapshot("history").await {
                     // A server that cannot show its history may still run the graph.
-                    Err(Event::Busy(delay, cause)) if cause.status != Some(500) => {
-                        return Err(Event::Busy(delay, cause));
+                    Err(RunEvent::Busy(delay, cause)) if cause.status != Some(500) => {
+                        return Err(RunEvent::Busy(delay, cause));
                     }
                     before => before.unwrap_or_default(),
                 },
@@ -274,19 +283,19 @@ impl Backend for LangGraph {
         })
     }
 
-    fn rejoin(self: Arc<Self>, run: String, _: Option<String>) -> Events {
+    fn rejoin(self: Arc<Self>, run: String, _: Option<String>) -> RunEvents {
         self.follow(run, None, RunStream::default())
     }
 
-    fn resume(self: Arc<Self>, resumption: Resumption) -> Events {
+    fn resume(self: Arc<Self>, resumption: Resumption) -> RunEvents {
         then(async move {
-            let waiting: Waiting = http::parse(&resumption.token)?;
+            let waiting: InterruptRef = http::parse(&resumption.handle)?;
             let pending = self.snapshot("state").await?.unwrap_or_default().take_interrupts();
             // A resume with nothing pending would do nothing and report success.
             let Some(interrupt) = pending.iter().find(|interrupt| interrupt.id == waiting.id)
             else {
-                let gone = Event::failed("The agent no longer waits for this answer.");
-                return Ok(just(Event::Lapsed).chain(just(gone)).boxed());
+                let gone = RunEvent::failed("The agent no longer waits for this answer.");
+                return Ok(just(RunEvent::Lapsed).chain(just(gone)).boxed());
             };
             let resume =
                 [(waiting.id.clone(), interrupt.resume_value(&waiting, &resumption))].into();
@@ -294,21 +303,19 @@ impl Backend for LangGraph {
         })
     }
 
-    fn stop(self: Arc<Self>, run: String) -> Events {
+    fn stop(self: Arc<Self>, run: Option<String>) -> RunEvents {
         then(async move {
-            if !run.is_empty() {
-                self.cancel(&run).await?;
+            if let Some(run) = &run {
+                self.cancel(run).await?;
             }
             // A start or a resume whose reply was lost has left a run that only the thread knows.
             for unnamed in self.unfinished_runs().await? {
                 self.cancel(&unnamed).await?;
             }
-            if run.is_empty() {
-                return Err(Event::Stopped);
-            }
+            let run = run.ok_or(RunEvent::Stopped)?;
             // The replay would rewrite text that is already stored.
-            let is_news = |event: &Event| {
-                std::future::ready(!matches!(event, Event::Output(chunk) if chunk.inner))
+            let is_news = |event: &RunEvent| {
+                std::future::ready(!matches!(event, RunEvent::Output(chunk) if chunk.inner))
             };
             Ok(self.follow(run, None, RunStream::default()).filter(is_news).boxed())
         })

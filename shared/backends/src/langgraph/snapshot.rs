@@ -16,7 +16,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use super::interrupt::Interrupt;
 use super::messages::Messages;
 use crate::http::{self, REPLY_BYTES};
-use crate::{Event, cause, reason};
+use crate::{RunEvent, cause, reason};
 
 #[derive(Default)]
 pub(super) struct Snapshot {
@@ -39,7 +39,10 @@ impl Snapshot {
 }
 
 /// From a reply to `state`, or to `history` with one entry. `None` if the connection broke.
-pub(super) async fn read(response: Response, output_key: &str) -> Result<Option<Snapshot>, Event> {
+pub(super) async fn read(
+    response: Response,
+    output_key: &str,
+) -> Result<Option<Snapshot>, RunEvent> {
     let body = SyncIoBridge::new(StreamReader::new(Box::pin(
         response.bytes_stream().map_err(io::Error::other),
     )));
@@ -47,7 +50,7 @@ pub(super) async fn read(response: Response, output_key: &str) -> Result<Option<
     let parse = move || {
         let (room, mut snapshot) = (Cell::new(usize::MAX), Snapshot::default());
         let reader = Bounded { inner: BufReader::new(body), room: &room };
-        let seed = Reader {
+        let seed = StateReader {
             level: Level::Snapshot,
             snapshot: &mut snapshot,
             output_key: &output_key,
@@ -55,9 +58,9 @@ pub(super) async fn read(response: Response, output_key: &str) -> Result<Option<
         };
         match seed.deserialize(&mut serde_json::Deserializer::from_reader(reader)) {
             Ok(()) => Ok(Some(snapshot)),
-            Err(_) if room.get() == 0 => Err(Event::failed(reason::TOO_LARGE)),
+            Err(_) if room.get() == 0 => Err(RunEvent::failed(reason::TOO_LARGE)),
             Err(error) if error.is_io() => Ok(None),
-            Err(error) => Err(Event::failed(reason::GARBLED)
+            Err(error) => Err(RunEvent::failed(reason::UNREADABLE)
                 .because(Cause::saying(format!("the thread's state: {error}")))),
         }
     };
@@ -86,16 +89,16 @@ enum Level {
     Task,
 }
 
-struct Reader<'a> {
+struct StateReader<'a> {
     level: Level,
     snapshot: &'a mut Snapshot,
     output_key: &'a str,
     room: &'a Cell<usize>,
 }
 
-impl Reader<'_> {
-    fn at(&mut self, level: Level) -> Reader<'_> {
-        Reader { level, snapshot: self.snapshot, output_key: self.output_key, room: self.room }
+impl StateReader<'_> {
+    fn at(&mut self, level: Level) -> StateReader<'_> {
+        StateReader { level, snapshot: self.snapshot, output_key: self.output_key, room: self.room }
     }
 
     /// What is kept in memory is bounded, and what is skipped is not.
@@ -105,7 +108,7 @@ impl Reader<'_> {
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Reader<'_> {
+impl<'de> DeserializeSeed<'de> for StateReader<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -113,7 +116,7 @@ impl<'de> DeserializeSeed<'de> for Reader<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Reader<'_> {
+impl<'de> Visitor<'de> for StateReader<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

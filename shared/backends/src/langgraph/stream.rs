@@ -11,9 +11,9 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use sse_core::MessageEvent;
 
-use super::messages::Said;
-use crate::reasoning::Filter;
-use crate::{Event, cause};
+use super::messages::ThreadMessage;
+use crate::reasoning::ReasoningFilter;
+use crate::{RunEvent, cause};
 
 #[derive(Default)]
 pub(super) struct RunStream {
@@ -25,7 +25,7 @@ pub(super) struct RunStream {
     replayed: Option<(HashSet<u64>, RandomState)>,
     has_text: bool,
     message: Value,
-    filter: Filter,
+    filter: ReasoningFilter,
 }
 
 impl RunStream {
@@ -47,18 +47,18 @@ impl RunStream {
         self.replayed.get_or_insert_default();
     }
 
-    pub(super) fn read(&mut self, frame: MessageEvent) -> Vec<Event> {
+    pub(super) fn read(&mut self, frame: MessageEvent) -> Vec<RunEvent> {
         self.last_id = frame.last_event_id.or(self.last_id.take());
         match &*frame.event {
             "error" => self.error = Some(cause::in_body(frame.data.as_bytes())),
             "updates" => _ = self.left_over.take_if(|key| frame.data.contains(key.as_str())),
             // A subgraph's events have its namespace after a bar.
             name if name.split('|').next() == Some("messages") => {
-                let (said, _): (Said, IgnoredAny) =
+                let (said, _): (ThreadMessage, IgnoredAny) =
                     serde_json::from_str(&frame.data).unwrap_or_default();
                 if said.is_agents() {
                     let names = said.calls().filter_map(|call| call["name"].as_str());
-                    let using = names.filter(|name| !name.is_empty()).map(Event::using);
+                    let using = names.filter(|name| !name.is_empty()).map(RunEvent::using);
                     return using.chain(self.tokens(&said)).collect();
                 }
             }
@@ -68,7 +68,7 @@ impl RunStream {
     }
 
     /// Any node may have written the text, so all of it is inner.
-    fn tokens(&mut self, said: &Said) -> Option<Event> {
+    fn tokens(&mut self, said: &ThreadMessage) -> Option<RunEvent> {
         let text = said.text();
         // The server subscribes and then replays, so what came in between comes twice. Its ids are
         // only milliseconds, and do not tell on their own.
@@ -78,12 +78,13 @@ impl RunStream {
             return None;
         }
         if self.message != said.id {
-            (self.message, self.filter) = (said.id.clone(), Filter::default());
+            (self.message, self.filter) = (said.id.clone(), ReasoningFilter::default());
         }
         let visible = self.filter.push(&text);
         let append = self.has_text && !visible.replaces;
         let has_news = !visible.text.is_empty() || visible.replaces;
         self.has_text |= has_news;
-        has_news.then(|| Event::Output(Chunk { append, inner: true, ..Chunk::text(visible.text) }))
+        has_news
+            .then(|| RunEvent::Output(Chunk { append, inner: true, ..Chunk::text(visible.text) }))
     }
 }

@@ -7,9 +7,9 @@ use serde::Deserialize;
 use serde_json::Value;
 use sse_core::MessageEvent;
 
-use crate::http::{self, Refusal};
-use crate::reasoning::{Filter, Visible};
-use crate::{Event, cause, reason};
+use crate::http::{self, ErrorReply};
+use crate::reasoning::{ReasoningFilter, Visible};
+use crate::{RunEvent, cause, reason};
 
 /// The finish reasons that mean a whole answer. An unknown one could mean anything, so it fails.
 const WHOLE: &[&str] = &[
@@ -31,7 +31,7 @@ const OUT_OF_ROOM: &[&str] =
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Frame {
+struct CompletionChunk {
     choices: Option<Vec<Choice>>,
     error: Value,
     object: Value,
@@ -76,7 +76,7 @@ pub(crate) fn text_of(content: &Value) -> String {
 
 #[derive(Default)]
 pub(super) struct Completion {
-    filter: Filter,
+    filter: ReasoningFilter,
     /// Of text, with any reasoning in it, and of reasoning that came apart.
     bytes: usize,
     reasoning_bytes: usize,
@@ -92,11 +92,11 @@ pub(super) struct Completion {
     declined: String,
     error: Option<(Cause, Option<u16>)>,
     /// The failure for the first event that was no chunk, in case none is.
-    stray: Option<Event>,
+    stray: Option<RunEvent>,
 }
 
 impl Completion {
-    pub(super) fn read(&mut self, event: &MessageEvent) -> Result<Option<Chunk>, Event> {
+    pub(super) fn read(&mut self, event: &MessageEvent) -> Result<Option<Chunk>, RunEvent> {
         if event.data.trim() == "[DONE]" {
             self.has_sentinel = true;
             return Ok(None);
@@ -106,7 +106,7 @@ impl Completion {
                 self.fail(&serde_json::from_str(&event.data).unwrap_or(event.data.as_str().into()))
             );
         }
-        let frame: Frame = http::parse(&event.data)?;
+        let frame: CompletionChunk = http::parse(&event.data)?;
         if !frame.error.is_null() || frame.object == "error" {
             return Ok(self.fail(&http::parse(&event.data)?));
         }
@@ -114,7 +114,7 @@ impl Completion {
             return Ok(self.fail(&frame.x_groq));
         }
         if frame.choices.is_none() && frame.usage.is_null() {
-            self.stray.get_or_insert_with(|| http::garbled("no choices", &event.data));
+            self.stray.get_or_insert_with(|| http::unreadable("no choices", &event.data));
         }
         let mut choices = frame.choices.into_iter().flatten();
         let Some(choice) = choices.find(|it| it.index.unwrap_or(0) == 0) else {
@@ -182,15 +182,15 @@ impl Completion {
     }
 
     /// An error before any output, which proxies send with HTTP 200 in place of its own status.
-    pub(super) fn refusal(&self) -> Option<Refusal> {
+    pub(super) fn refusal(&self) -> Option<ErrorReply> {
         let (cause, status) = self.error.clone().filter(|_| self.bytes == 0)?;
         let is_known = cause::is_context_overflow(&cause) || cause::is_out_of_credit(&cause);
         let status = status.or(is_known.then_some(400))?;
-        Some(Refusal { status, cause, retry_after: None, body: Vec::new() })
+        Some(ErrorReply { status, cause, retry_after: None, body: Vec::new() })
     }
 
     /// The failure for a reply that had events, but no chunk.
-    pub(super) fn garbled(&mut self) -> Option<Event> {
+    pub(super) fn unreadable(&mut self) -> Option<RunEvent> {
         self.stray.take().filter(|_| self.chunks == 0 && self.error.is_none())
     }
 
@@ -213,27 +213,29 @@ impl Completion {
         self.bytes + self.reasoning_bytes
     }
 
-    pub(super) fn ending(self) -> [Event; 2] {
+    pub(super) fn ending(self) -> [RunEvent; 2] {
         let named = |finish: &str| Cause::saying(format!("the finish reason is {finish}"));
         let out_of_room = self.hit_length_limit();
         let verdict = match (self.error, self.finish.as_deref()) {
-            (Some((cause, _)), _) => Event::failed(reason::ERROR).because(cause),
+            (Some((cause, _)), _) => RunEvent::failed(reason::ERROR).because(cause),
             _ if !self.declined.trim().is_empty() => {
-                Event::failed("The model refused to answer.").because(Cause::saying(self.declined))
+                RunEvent::failed("The model refused to answer.")
+                    .because(Cause::saying(self.declined))
             }
-            _ if self.calls_tool => Event::failed(reason::INCOMPLETE)
+            _ if self.calls_tool => RunEvent::failed(reason::INCOMPLETE)
                 .because(Cause::saying("the model called a tool, and the gateway runs none")),
             _ if self.filter.has_reasoned() && !self.has_answer && !out_of_room => {
-                Event::failed(reason::EMPTY).because(Cause::saying("the model sent only reasoning"))
+                RunEvent::failed(reason::EMPTY)
+                    .because(Cause::saying("the model sent only reasoning"))
             }
-            (_, Some(finish)) if WHOLE.contains(&finish) => Event::Done,
-            (_, Some(finish)) => Event::failed(reason::INCOMPLETE).because(named(finish)),
+            (_, Some(finish)) if WHOLE.contains(&finish) => RunEvent::Done,
+            (_, Some(finish)) => RunEvent::failed(reason::INCOMPLETE).because(named(finish)),
             // Servers send `[DONE]` after errors too.
             (_, None) if self.knows_finish_reasons => {
-                Event::failed(reason::INCOMPLETE).because(named("missing"))
+                RunEvent::failed(reason::INCOMPLETE).because(named("missing"))
             }
-            (_, None) => Event::Done,
+            (_, None) => RunEvent::Done,
         };
-        [Event::text(self.filter.finish()), verdict]
+        [RunEvent::text(self.filter.finish()), verdict]
     }
 }

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use async_stream::try_stream;
 use domain::Failure;
-use domain::abilities::media_type;
 use domain::config::Forward;
-use domain::history::{Line, Speaker};
+use domain::history::{ChatMessage, Speaker};
 use domain::prompt::Prompt;
+use domain::text::media_type;
 use futures_util::future::BoxFuture;
 use protocol::Content;
 use reqwest::RequestBuilder;
@@ -18,9 +18,9 @@ use serde_json::{Map, Value, json};
 
 use self::completion::Completion;
 pub(crate) use self::completion::text_of;
-use crate::http::{self, Frames, Http, Refusal};
+use crate::http::{self, ErrorReply, Frames, Http};
 use crate::reasoning::without_reasoning;
-use crate::{Backend, CALLER_KEY, Caller, Event, Events, METADATA_KEY, Turn, cause, events};
+use crate::{Backend, CALLER_KEY, Caller, METADATA_KEY, RunEvent, RunEvents, Turn, cause, events};
 
 const ENDPOINT: &[&str] = &["chat", "completions"];
 /// A model call changes nothing, so these are retried as OpenAI's own clients do, although they
@@ -58,7 +58,7 @@ pub(crate) fn content(prompt: &Prompt) -> Value {
 }
 
 impl OpenAi {
-    fn request(&self, turn: &Turn, history: &[Line]) -> RequestBuilder {
+    fn request(&self, turn: &Turn, history: &[ChatMessage]) -> RequestBuilder {
         let system =
             self.instructions.iter().map(|text| json!({ "role": "system", "content": text }));
         let earlier = history.iter().map(|line| match line.role {
@@ -90,7 +90,7 @@ impl OpenAi {
 
     /// Whether the history left the answer no room. A server whose window holds the prompt and no
     /// more does not refuse: it stops for length, or, like LM Studio, says nothing.
-    fn was_crowded_out(&self, completion: &Completion, history: &[Line]) -> bool {
+    fn was_crowded_out(&self, completion: &Completion, history: &[ChatMessage]) -> bool {
         let cap = ["max_tokens", "max_completion_tokens"]
             .iter()
             .find_map(|key| self.body.get(*key)?.as_u64());
@@ -104,21 +104,21 @@ impl OpenAi {
 }
 
 /// Without the oldest quarter of its turns, and at least one.
-fn shortened(history: &[Line]) -> &[Line] {
+fn shortened(history: &[ChatMessage]) -> &[ChatMessage] {
     let starts: Vec<_> =
         (0..history.len()).filter(|at| history[*at].role == Speaker::User).collect();
     &history[starts.get((starts.len() / 4).max(1)).copied().unwrap_or(history.len())..]
 }
 
 /// A limit on tokens per minute can speak of length too, and passes.
-fn is_too_long(refusal: &Refusal) -> bool {
+fn is_too_long(refusal: &ErrorReply) -> bool {
     refusal.status != 429 && cause::is_context_overflow(&refusal.cause)
 }
 
 /// For a request that was refused before any output.
-fn refused(refusal: Refusal) -> Event {
+fn refused(refusal: ErrorReply) -> RunEvent {
     if is_too_long(&refusal) {
-        Event::failed("The message is too long for the agent's model.").because(refusal.cause)
+        RunEvent::failed("The message is too long for the agent's model.").because(refusal.cause)
     } else if OVERLOADED.contains(&refusal.status) {
         refusal.into_busy()
     } else {
@@ -127,7 +127,7 @@ fn refused(refusal: Refusal) -> Event {
 }
 
 impl Backend for OpenAi {
-    fn start(self: Arc<Self>, turn: Turn) -> Events {
+    fn start(self: Arc<Self>, turn: Turn) -> RunEvents {
         events(try_stream! {
             let mut history = &turn.history[..];
             let completion = loop {
@@ -138,11 +138,11 @@ impl Backend for OpenAi {
                         while !completion.has_ended() {
                             let Some(frame) = frames.next().await? else { break };
                             if let Some(chunk) = completion.read(&frame)? {
-                                yield Event::Output(chunk);
+                                yield RunEvent::Output(chunk);
                             }
                             frames.end_after_silence(if completion.is_surely_finished() { CLOSING_GAP } else { Duration::MAX });
                         }
-                        completion.garbled().map_or(Ok(()), Err)?;
+                        completion.unreadable().map_or(Ok(()), Err)?;
                         match completion.refusal() {
                             Some(refusal) => refusal,
                             None if completion.is_whole(frames.was_cut()) => break completion,
@@ -156,7 +156,7 @@ impl Backend for OpenAi {
                 history = shortened(history);
             };
             if self.was_crowded_out(&completion, history) {
-                yield Event::HistoryTooLong;
+                yield RunEvent::HistoryTooLong;
             }
             for event in completion.ending() {
                 yield event;

@@ -6,8 +6,8 @@ use protocol::{Artifact, Part};
 
 use crate::limits::{LOG_BYTES, OUTPUT_BYTES, OUTPUT_PARTS};
 use crate::output::{Assembly, Chunk, extend};
-use crate::prompt::cut;
-use crate::{Event, Log};
+use crate::text::cut;
+use crate::{Entry, Log, LogEvent};
 
 fn has_same_labels(one: &Artifact, other: &Artifact) -> bool {
     one.name == other.name && one.description == other.description && one.metadata == other.metadata
@@ -45,19 +45,21 @@ fn only_text(artifact: &Artifact) -> Option<&str> {
 #[derive(Debug, PartialEq)]
 pub struct Full;
 
+/// Output that is not yet stored.
 #[derive(Default)]
 pub struct Buffer {
     output: Assembly,
     output_bytes: usize,
     log_bytes: usize,
-    pending: Vec<Event>,
+    pending: Vec<LogEvent>,
     /// The newest piece of an artifact that has begun. It comes after `pending`.
     newest: Option<Chunk>,
 }
 
 impl Buffer {
+    /// An empty buffer that knows what `log` already holds.
     pub fn continuing(log: &Log) -> Self {
-        let output = Assembly::of(&log.entries);
+        let output = Assembly::of(log.entries.iter().filter_map(Entry::chunk));
         let output_bytes = output.wholes.iter().map(|whole| size(&whole.artifact)).sum();
         Self { output, output_bytes, log_bytes: log.size(), ..Self::default() }
     }
@@ -116,13 +118,13 @@ impl Buffer {
     }
 
     fn join(&mut self, chunk: Chunk) {
-        if let Some(Event::Output(previous)) = self.pending.last_mut()
+        if let Some(LogEvent::Output(previous)) = self.pending.last_mut()
             && previous.absorb(&chunk)
         {
             return;
         }
         let counted = size(&chunk.artifact);
-        self.note(Event::Output(chunk));
+        self.note(LogEvent::Output(chunk));
         self.log_bytes -= counted;
     }
 
@@ -142,13 +144,13 @@ impl Buffer {
         let mut unmarked: BTreeSet<_> =
             ends.iter().map(|end| end.artifact.artifact_id.clone()).collect();
         for event in self.pending.iter_mut().rev() {
-            if let Event::Output(chunk) = event {
+            if let LogEvent::Output(chunk) = event {
                 chunk.last |= unmarked.remove(&chunk.artifact.artifact_id);
             }
         }
         // Those that are stored whole began first, and so end first.
         ends.retain(|end| unmarked.contains(&end.artifact.artifact_id));
-        self.pending.splice(..0, ends.into_iter().map(Event::Output));
+        self.pending.splice(..0, ends.into_iter().map(LogEvent::Output));
     }
 
     /// Whether anything but white space has arrived for the caller.
@@ -171,8 +173,9 @@ impl Buffer {
     /// Says what the agent is doing, in place of anything of the kind that is not yet stored.
     pub fn progress(&mut self, parts: Vec<Part>) {
         self.release_newest();
-        let event = Event::Status { state: protocol::State::Working, parts, cause: None };
-        if let Some(replaced) = self.pending.pop_if(|last| matches!(last, Event::Status { .. })) {
+        let event = LogEvent::Status { state: protocol::State::Working, parts, cause: None };
+        if let Some(replaced) = self.pending.pop_if(|last| matches!(last, LogEvent::Status { .. }))
+        {
             self.log_bytes -= replaced.size();
         }
         // Progress is a courtesy, and must leave room for the answer.
@@ -181,7 +184,7 @@ impl Buffer {
         }
     }
 
-    fn note(&mut self, event: Event) {
+    fn note(&mut self, event: LogEvent) {
         self.log_bytes += event.size();
         self.pending.push(event);
     }
@@ -195,13 +198,14 @@ impl Buffer {
         !self.pending.is_empty()
     }
 
-    pub fn take(&mut self) -> Vec<Event> {
+    /// Empties the buffer.
+    pub fn take(&mut self) -> Vec<LogEvent> {
         self.release_newest();
         self.take_all_but_newest()
     }
 
     /// Leaves the newest piece, which may yet turn out to be its artifact's last.
-    pub fn take_all_but_newest(&mut self) -> Vec<Event> {
+    pub fn take_all_but_newest(&mut self) -> Vec<LogEvent> {
         std::mem::take(&mut self.pending)
     }
 }

@@ -2,17 +2,16 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::Entry;
-use crate::output::artifacts;
+use crate::log::artifacts;
 
-fn read_back(events: &[Event]) -> Vec<Part> {
-    let mut artifacts = Vec::new();
+fn read_back(events: &[LogEvent]) -> Vec<Part> {
+    let mut assembly = Assembly::default();
     for event in events {
-        let Event::Output(chunk) = event else { panic!("{event:?}") };
-        assert!(!chunk.append || !artifacts.is_empty(), "appended to nothing");
-        chunk.apply_to(&mut artifacts);
+        let LogEvent::Output(chunk) = event else { panic!("{event:?}") };
+        assert!(!chunk.append || !assembly.wholes.is_empty(), "appended to nothing");
+        assembly.add(chunk);
     }
-    artifacts.into_iter().flat_map(|artifact| artifact.parts).collect()
+    assembly.into_artifacts().into_iter().flat_map(|artifact| artifact.parts).collect()
 }
 
 proptest! {
@@ -48,7 +47,7 @@ fn a_final_text_stores_only_what_was_not_streamed() {
     buffer.push(Chunk::text("Hello")).unwrap();
     buffer.take();
     buffer.push(Chunk::answer(vec![Part::text("Hello there")])).unwrap();
-    assert_eq!(buffer.take(), [Event::Output(Chunk { last: true, ..Chunk::text(" there") })]);
+    assert_eq!(buffer.take(), [LogEvent::Output(Chunk { last: true, ..Chunk::text(" there") })]);
 }
 
 #[test]
@@ -58,7 +57,7 @@ fn the_newest_piece_waits_to_be_marked_as_the_last() {
     buffer.push(Chunk::text("les.")).unwrap();
     assert_eq!(read_back(&buffer.take_all_but_newest()), [Part::text("Ten mi")]);
     buffer.finish_artifacts();
-    assert_eq!(buffer.take(), [Event::Output(Chunk { last: true, ..Chunk::text("les.") })]);
+    assert_eq!(buffer.take(), [LogEvent::Output(Chunk { last: true, ..Chunk::text("les.") })]);
 }
 
 #[test]

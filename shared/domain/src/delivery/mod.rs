@@ -2,6 +2,8 @@
 //!
 //! Streams, polls and webhooks all ask a [`Feed`], so they cannot disagree.
 
+mod view;
+
 use std::collections::BTreeMap;
 
 use protocol::{
@@ -9,14 +11,16 @@ use protocol::{
     StreamEvent,
 };
 
-use crate::config::{PeerSettings, Stream};
-use crate::history::readable;
-use crate::output::Chunk;
-use crate::{Event, Log, Seq, Task};
+pub use self::view::ViewOptions;
+use crate::config::{PeerSettings, StreamSetting};
+use crate::output::{Assembly, Chunk};
+use crate::text::{Detail, parts_as_text};
+use crate::{Head, Log, LogEvent, Seq};
 
 /// The A2A extension with which one request asks for tokens.
 pub const TOKENS_EXTENSION: &str = "urn:a2a-gateway:tokens:v1";
 
+/// How output reaches one reader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delivery {
     /// Each artifact once, when it is complete.
@@ -30,9 +34,9 @@ pub enum Delivery {
 impl PeerSettings {
     pub fn delivery(&self, asks_for_tokens: bool) -> Delivery {
         match self.stream {
-            Stream::Tokens => Delivery::AllTokens,
-            Stream::Answer if asks_for_tokens => Delivery::RequestedTokens,
-            Stream::Answer => Delivery::Answer,
+            StreamSetting::Tokens => Delivery::AllTokens,
+            StreamSetting::Answer if asks_for_tokens => Delivery::RequestedTokens,
+            StreamSetting::Answer => Delivery::Answer,
         }
     }
 }
@@ -40,18 +44,13 @@ impl PeerSettings {
 /// Frameworks hand a model every status message that they are sent, beside the artifacts or in
 /// their place. They leave metadata alone, so remarks go there for a reader of whole answers.
 impl Delivery {
-    pub(crate) fn move_progress(self, status: &mut Status, metadata: &mut Metadata) {
+    fn move_progress(self, status: &mut Status, metadata: &mut Metadata) {
         if status.state == State::Working {
             self.move_remark("progress", status, metadata);
         }
     }
 
-    pub(crate) fn move_closing_words(
-        self,
-        status: &mut Status,
-        metadata: &mut Metadata,
-        output: &[Artifact],
-    ) {
+    fn move_closing_words(self, status: &mut Status, metadata: &mut Metadata, output: &[Artifact]) {
         let has_text = output.iter().flat_map(|it| &it.parts).any(|part| part.as_text().is_some());
         if status.state == State::Completed && has_text {
             self.move_remark("closingWords", status, metadata);
@@ -65,21 +64,24 @@ impl Delivery {
         // No framework reads a file as text, and metadata has no room for one.
         let words: Vec<_> = message.parts.extract_if(.., |part| !part.is_file()).collect();
         if !words.is_empty() {
-            metadata.insert(key.to_owned(), Json::of(&readable(&words)));
+            metadata.insert(key.to_owned(), Json::of(&parts_as_text(&words, Detail::Data)));
         }
         status.message.take_if(|message| message.parts.is_empty());
     }
 }
 
-impl Task {
+impl Head {
     /// CrewAI shows its model a task's messages and never its artifacts, unless it is told to
     /// trust the agent. If it is, it reads text in both. So the message has the answer as data.
-    pub(crate) fn repeat_answer_as_data(&self, status: &mut Status, output: &[Artifact]) {
+    fn repeat_answer_as_data(&self, status: &mut Status, output: &[Artifact]) {
         if self.origin.accepts_only_json && status.state == State::Completed {
-            let texts: Vec<_> = output.iter().map(|artifact| readable(&artifact.parts)).collect();
+            let texts: Vec<_> = output
+                .iter()
+                .map(|artifact| parts_as_text(&artifact.parts, Detail::Data))
+                .collect();
             let answer = Part::data(&BTreeMap::from([("answer", texts.join("\n"))]));
             let empty = || Message::new(Role::Agent, format!("{}.answer", self.id), Vec::new());
-            status.message.get_or_insert_with(|| self.claim_message(empty())).parts.push(answer);
+            status.message.get_or_insert_with(|| self.with_ids(empty())).parts.push(answer);
         }
     }
 }
@@ -110,19 +112,14 @@ enum Release {
 }
 
 fn chunk_at(log: &Log, seq: Seq) -> &Chunk {
-    match &log.entries[seq as usize - 1].event {
-        Event::Output(chunk) => chunk,
-        _ => unreachable!("only output is tracked"),
-    }
+    log.entries[seq as usize - 1].chunk().expect("only output is tracked")
 }
 
 impl Tracked {
     fn as_shown(&self, log: &Log) -> Option<Artifact> {
         let shown = &self.chunks[..self.shown];
         let start = shown.iter().rposition(|seq| !chunk_at(log, *seq).append).unwrap_or(0);
-        let mut artifact = Vec::new();
-        shown[start..].iter().for_each(|seq| chunk_at(log, *seq).apply_to(&mut artifact));
-        artifact.pop()
+        Assembly::of(shown[start..].iter().map(|seq| chunk_at(log, *seq))).into_artifacts().pop()
     }
 
     /// Whether a reader of whole artifacts must get this one before a status that ends its send.
@@ -175,8 +172,8 @@ impl Feed {
     fn step(&mut self, log: &Log) -> Vec<Release> {
         self.seq += 1;
         match &log.entries[self.seq as usize - 1].event {
-            Event::Output(chunk) => self.take_in(chunk).into_iter().collect(),
-            Event::Status { state, .. }
+            LogEvent::Output(chunk) => self.take_in(chunk).into_iter().collect(),
+            LogEvent::Status { state, .. }
                 if state.ends_a_send() && self.delivery == Delivery::Answer =>
             {
                 let owed = self.artifacts.iter_mut().enumerate().filter_map(|(place, tracked)| {
@@ -224,8 +221,8 @@ impl Feed {
             Release::Whole(place) => (self.artifacts[*place].as_shown(log)?, false),
         };
         Some(StreamEvent::ArtifactUpdate(ArtifactUpdate {
-            task_id: log.task.id.to_string(),
-            context_id: log.task.context.to_string(),
+            task_id: log.head.id.to_string(),
+            context_id: log.head.context.to_string(),
             artifact,
             append,
             last_chunk: self.delivery == Delivery::Answer || chunk_at(log, self.seq).last,
@@ -233,17 +230,17 @@ impl Feed {
     }
 
     fn status_update(&self, log: &Log) -> Option<StreamEvent> {
-        let mut status = log.task.status(self.seq, &log.entries[self.seq as usize - 1])?;
+        let mut status = log.head.status(self.seq, &log.entries[self.seq as usize - 1])?;
         let mut metadata = Metadata::new();
         self.delivery.move_progress(&mut status, &mut metadata);
         if status.state == State::Completed
-            && (status.message.is_some() || log.task.origin.accepts_only_json)
+            && (status.message.is_some() || log.head.origin.accepts_only_json)
         {
             let output = self.artifacts(log);
             self.delivery.move_closing_words(&mut status, &mut metadata, &output);
-            log.task.repeat_answer_as_data(&mut status, &output);
+            log.head.repeat_answer_as_data(&mut status, &output);
         }
-        let (task_id, context_id) = (log.task.id.to_string(), log.task.context.to_string());
+        let (task_id, context_id) = (log.head.id.to_string(), log.head.context.to_string());
         Some(StreamEvent::StatusUpdate(StatusUpdate { task_id, context_id, status, metadata }))
     }
 }

@@ -2,33 +2,22 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::config::{Agent, TenantConfig};
-use crate::{Draft, Entry, NewTask, Origin, Owner, Received, Stamp, TaskId, Time};
+use crate::fixtures::new_log;
+use crate::{Entry, Time};
 
-fn log_of(events: impl IntoIterator<Item = Event>) -> Log {
-    let message = Message::new(Role::User, "m".to_owned(), vec![Part::text("hi")]);
-    let new = NewTask {
-        id: TaskId::generated(1),
-        owner: Owner { tenant: Default::default(), peer: "p".parse().unwrap(), epoch: Stamp(1) },
-        context: "c".parse().unwrap(),
-        agent: "a".parse().unwrap(),
-        origin: Origin::default(),
-        received: Received { message, request_metadata: Metadata::new(), notes: Metadata::new() },
-        rejection: None,
-    };
-    let task = Draft::create(&new, &TenantConfig::default(), &Agent::default(), true, Time(0)).task;
+fn log_of(events: impl IntoIterator<Item = LogEvent>) -> Log {
     let entries = events.into_iter().map(|event| Entry::new(Time(0), event)).collect();
-    Log { task, stamp: Stamp(1), entries }
+    Log { entries, ..new_log() }
 }
 
-fn status(state: State) -> Event {
-    Event::Status { state, parts: Vec::new(), cause: None }
+fn status(state: State) -> LogEvent {
+    LogEvent::Status { state, parts: Vec::new(), cause: None }
 }
 
 /// `+` appends, `$` is a last chunk and `?` an inner one.
-fn piece(marks: &str, text: &str) -> Event {
+fn piece(marks: &str, text: &str) -> LogEvent {
     let (append, last, inner) = (marks.contains('+'), marks.contains('$'), marks.contains('?'));
-    Event::Output(Chunk { append, last, inner, ..Chunk::text(text) })
+    LogEvent::Output(Chunk { append, last, inner, ..Chunk::text(text) })
 }
 
 fn told(log: &Log, delivery: Delivery) -> String {
@@ -36,7 +25,7 @@ fn told(log: &Log, delivery: Delivery) -> String {
         StreamEvent::ArtifactUpdate(it) => {
             let (append, last) =
                 (if it.append { "+" } else { "" }, if it.last_chunk { "$" } else { "" });
-            format!("{append}{}{last}", readable(&it.artifact.parts))
+            format!("{append}{}{last}", parts_as_text(&it.artifact.parts, Detail::Data))
         }
         StreamEvent::StatusUpdate(it) => it.status.state.name().to_owned(),
         _ => unreachable!(),
@@ -94,12 +83,12 @@ fn each_reader_is_told_its_share_of_one_log() {
     }
 }
 
-fn any_event() -> impl Strategy<Value = Event> {
+fn any_event() -> impl Strategy<Value = LogEvent> {
     let chunk =
         ("[ab]", "[xy]{1,2}", any::<[bool; 3]>()).prop_map(|(id, text, [append, last, inner])| {
             let mut chunk = Chunk { append, last, inner, ..Chunk::text(text) };
             chunk.artifact.artifact_id = id;
-            Event::Output(chunk)
+            LogEvent::Output(chunk)
         });
     prop_oneof![4 => chunk, 1 => Just(status(State::Working)), 1 => Just(status(State::InputRequired))]
 }
@@ -115,12 +104,16 @@ proptest! {
         let log = log_of(events.into_iter().chain([status(State::Failed)]));
         for delivery in [Delivery::Answer, Delivery::RequestedTokens, Delivery::AllTokens] {
             let mut feed = Feed::after(&log, seen, delivery);
-            let mut known = feed.artifacts(&log);
+            let mut known = Assembly::default();
+            for artifact in feed.artifacts(&log) {
+                known.add(&Chunk { artifact, ..Chunk::answer(Vec::new()) });
+            }
             for (_, event) in feed.updates(&log) {
                 if let StreamEvent::ArtifactUpdate(update) = event {
-                    Chunk::from(update).apply_to(&mut known);
+                    known.add(&update.into());
                 }
             }
+            let mut known = known.into_artifacts();
             let mut polled = Feed::after(&log, log.seq(), delivery).artifacts(&log);
             for all in [&mut known, &mut polled] { all.sort_by_key(|it| it.artifact_id.clone()); }
             prop_assert_eq!(known, polled);

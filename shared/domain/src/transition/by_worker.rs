@@ -1,90 +1,88 @@
-//! What a worker does to a task. Whatever follows [`Draft::claim`] starts with [`Draft::hold`].
+//! What a worker does to a task. Whatever follows [`Draft::claim`] starts with [`Draft::check_lease`].
 
 use std::time::Duration;
 
 use protocol::{Part, State};
 use serde_json::json;
 
-use super::{Draft, Refusal};
-use crate::approval::{self, Record};
+use super::{Draft, Ending, Refusal};
+use crate::abilities::{Abilities, StopMethod};
+use crate::approval::ApprovalEvent;
 use crate::limits::{LEASE, RECHECK, WAKE_GRACE};
-use crate::{Cause, Event, Lease, Pause, PauseKind, Phase, Stamp, Time};
+use crate::run::PauseRequest;
+use crate::text::{Detail, parts_as_text};
+use crate::{Cause, Failure, Lease, LogEvent, Pause, PauseKind, Phase, Time, WorkerId};
 
 const WAITING_FOR_OPERATOR: &str = "Waiting for the operator to approve an action.";
 const RETRYING: &str = "The agent is busy or cannot be reached; trying again.";
 
-/// A backend's pause, with the gateway's policy applied.
-#[derive(Clone)]
-pub enum Interruption {
+/// How the gateway treats a backend's pause.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PausePolicy {
     Question,
     Approval { timeout: Duration, peer_decides: bool },
 }
 
-impl Interruption {
-    pub fn asks_the_peer(&self) -> bool {
-        !matches!(self, Self::Approval { peer_decides: false, .. })
-    }
-}
-
 impl Draft {
     /// Takes the lease. Taking it from another worker also fences that worker's next write.
-    pub fn claim(&mut self, worker: Stamp) -> Result<(), Refusal> {
-        match self.task.lease {
-            _ if self.task.phase == Phase::Settled => return Err(Refusal::Overtaken),
+    pub fn claim(&mut self, worker: WorkerId) -> Result<(), Refusal> {
+        match self.head.lease {
+            _ if self.head.phase == Phase::Settled => return Err(Refusal::Overtaken),
             Some(lease) if lease.worker == worker => return Ok(()),
             Some(lease) if self.now < lease.until => return Err(Refusal::Overtaken),
-            Some(_) => self.record(Event::Fence("taken over by another worker".to_owned())),
+            Some(_) => self.record(LogEvent::Fence("taken over by another worker".to_owned())),
             None => {}
         }
-        self.task.lease = Some(Lease { worker, until: self.now + LEASE });
-        self.task.claims += 1;
+        self.head.lease = Some(Lease { worker, until: self.now + LEASE });
+        self.head.claims += 1;
         Ok(())
     }
 
     /// Checks that `worker` still has the lease.
-    pub fn hold(&self, worker: Stamp) -> Result<(), Refusal> {
-        self.task.lease.filter(|lease| lease.worker == worker).map(drop).ok_or(Refusal::Overtaken)
+    pub fn check_lease(&self, worker: WorkerId) -> Result<(), Refusal> {
+        if self.head.is_held_by(worker) { Ok(()) } else { Err(Refusal::Overtaken) }
     }
 
+    /// Extends the lease.
     pub fn renew(&mut self) {
-        if let Some(lease) = &mut self.task.lease {
+        if let Some(lease) = &mut self.head.lease {
             lease.until = self.now + LEASE;
         }
     }
 
     /// Gives up the lease. Unless a worker is woken first, one is owed at `wake_at`.
-    pub fn release(&mut self, wake_at: Time) {
-        (self.task.lease, self.task.wake_at) = (None, wake_at);
+    fn release(&mut self, wake_at: Time) {
+        (self.head.lease, self.head.wake_at) = (None, wake_at);
     }
 
-    /// Notes that the task still waits for its context's turn or for its agent.
-    pub fn wait_in_line(&mut self) -> Result<(), Refusal> {
-        if !matches!(self.task.phase, Phase::Ready(_)) || self.task.lease.is_some() {
+    /// Notes that the task still waits in its context's queue or its agent's.
+    pub fn wait_in_queue(&mut self) -> Result<(), Refusal> {
+        if !matches!(self.head.phase, Phase::Ready(_)) || self.head.lease.is_some() {
             return Err(Refusal::Overtaken);
         }
-        self.release((self.now + RECHECK).min(self.task.deadline()));
+        self.release((self.now + RECHECK).min(self.head.deadline()));
         Ok(())
     }
 
-    pub fn join_agent_line(&mut self) -> Result<(), Refusal> {
-        if !matches!(self.task.phase, Phase::Ready(_)) || self.task.in_agent_line {
+    pub fn join_agent_queue(&mut self) -> Result<(), Refusal> {
+        if !matches!(self.head.phase, Phase::Ready(_)) || self.head.in_agent_queue {
             return Err(Refusal::Overtaken);
         }
-        (self.task.in_agent_line, self.task.has_turn) = (true, true);
+        (self.head.in_agent_queue, self.head.is_first_in_context) = (true, true);
         Ok(())
     }
 
     /// Records the intent to call the backend. From here on the call may have happened.
     pub fn begin_call(&mut self) -> Result<(), Refusal> {
-        let Phase::Ready(reply) = &self.task.phase else { return Err(Refusal::Overtaken) };
-        if self.task.cancel_requested {
+        let Phase::Ready(reply) = &self.head.phase else { return Err(Refusal::Overtaken) };
+        if self.head.cancel_requested {
             return Err(Refusal::Overtaken);
         }
-        (self.task.phase, self.task.has_turn) = (Phase::Calling(reply.clone()), true);
+        (self.head.phase, self.head.is_first_in_context) = (Phase::Calling(reply.clone()), true);
         self.start_clock();
         self.renew();
-        if self.task.state == State::Submitted {
-            self.say(State::Working, vec![]);
+        if self.head.state == State::Submitted {
+            self.set_status(State::Working, vec![]);
         }
         Ok(())
     }
@@ -95,113 +93,113 @@ impl Draft {
         asked_delay: Option<Duration>,
         cause: Option<Box<Cause>>,
     ) -> Duration {
-        if let Phase::Calling(reply) = &self.task.phase {
-            self.task.phase = Phase::Ready(reply.clone());
+        if let Phase::Calling(reply) = &self.head.phase {
+            self.head.phase = Phase::Ready(reply.clone());
         }
-        if self.task.attempts == 0 {
-            self.say_because(State::Working, vec![Part::text(RETRYING)], cause);
+        if self.head.attempts == 0 {
+            self.set_status_with_cause(State::Working, vec![Part::text(RETRYING)], cause);
         }
-        let backoff = Duration::from_millis(500 << self.task.attempts.min(6));
+        let backoff = Duration::from_millis(500 << self.head.attempts.min(6));
         let delay =
-            backoff.max(asked_delay.unwrap_or_default()).min(self.task.deadline() - self.now);
-        self.task.attempts += 1;
+            backoff.max(asked_delay.unwrap_or_default()).min(self.head.deadline() - self.now);
+        self.head.attempts += 1;
         self.release(self.now + delay);
         delay
     }
 
     /// The backend has taken the call and knows the run as `run`.
     pub fn running(&mut self, run: String) {
-        if matches!(self.task.phase, Phase::Calling(_)) {
-            self.task.phase = Phase::Running;
+        if matches!(self.head.phase, Phase::Calling(_)) {
+            self.head.phase = Phase::Running;
         }
         self.call_taken();
-        self.task.run = Some(run);
+        self.head.run = Some(run);
     }
 
     /// Withdraws the note that the call is being retried.
     pub fn call_taken(&mut self) {
-        if std::mem::take(&mut self.task.attempts) > 0 {
-            self.say(State::Working, vec![]);
+        if std::mem::take(&mut self.head.attempts) > 0 {
+            self.set_status(State::Working, vec![]);
         }
     }
 
     /// Adds output and progress. The head stays as it is, which keeps this to one write unit.
-    pub fn append(&mut self, events: &[Event]) {
-        if self.task.state.is_terminal() {
+    pub fn append(&mut self, events: &[LogEvent]) {
+        if self.head.state.is_terminal() {
             return;
         }
-        let working = self.task.state == State::Working && self.task.pause().is_none();
+        let working = self.head.state == State::Working && self.head.pause().is_none();
         for event in events {
-            if matches!(event, Event::Output(_)) || working {
+            if matches!(event, LogEvent::Output(_)) || working {
                 self.record(event.clone());
             }
         }
     }
 
-    pub fn pause(
-        &mut self,
-        interruption: Interruption,
-        parts: Vec<Part>,
-        token: String,
-        live: bool,
-    ) {
+    /// The run waits. The peer is asked, or else told that the operator decides.
+    pub fn pause(&mut self, request: &PauseRequest, policy: PausePolicy, abilities: Abilities) {
+        let (parts, handle) = (request.parts.clone(), request.handle.clone());
         self.unpause();
-        let kind = match interruption {
-            Interruption::Question => {
-                self.task.in_agent_line = false;
-                self.say(State::InputRequired, parts);
+        let kind = match policy {
+            PausePolicy::Question => {
+                self.head.in_agent_queue = false;
+                self.set_status(State::InputRequired, parts);
                 PauseKind::Question
             }
-            Interruption::Approval { timeout, peer_decides } => {
-                let id = format!("{}.{}", self.task.id, self.seq() + 1);
-                let deadline = (self.now + timeout).min(self.task.ends_by);
-                let request = approval::describe(&parts);
+            PausePolicy::Approval { timeout, peer_decides } => {
+                let id = format!("{}.{}", self.head.id, self.seq() + 1);
+                let deadline = (self.now + timeout).min(self.head.ends_by);
+                let request = parts_as_text(&parts, Detail::FileContents);
                 let files: Vec<_> = parts.iter().filter(|part| part.is_file()).cloned().collect();
-                self.record(Event::Approval(Record::Asked { id: id.clone(), parts, deadline }));
+                self.record(LogEvent::Approval(ApprovalEvent::Asked {
+                    id: id.clone(),
+                    parts,
+                    deadline,
+                }));
                 if peer_decides {
                     let data =
                         json!({ "approvalId": id, "request": request, "deadline": deadline });
                     let asked = [Part::text(request), Part::data(&data)].into_iter().chain(files);
-                    self.say(State::InputRequired, asked.collect());
+                    self.set_status(State::InputRequired, asked.collect());
                 } else {
-                    self.say(State::Working, vec![Part::text(WAITING_FOR_OPERATOR)]);
+                    self.set_status(State::Working, vec![Part::text(WAITING_FOR_OPERATOR)]);
                 }
                 PauseKind::Approval { id, deadline }
             }
         };
-        self.task.phase = Phase::Paused(Pause { kind, token, live });
-        self.task.attempts = 0;
-        self.task.run_deadline.take_if(|_| !self.task.cancel_requested);
+        self.head.phase = Phase::Paused(Pause { kind, handle, live: abilities.pauses_live });
+        self.head.attempts = 0;
+        self.head.run_deadline.take_if(|_| !self.head.cancel_requested);
     }
 
     /// The backend has stopped waiting, so an answer that has not reached it never will.
-    pub fn unpause(&mut self) {
-        let (Phase::Paused(pause) | Phase::Ready(Some(crate::Reply { pause, .. }))) =
-            &self.task.phase
+    fn unpause(&mut self) {
+        let (Phase::Paused(pause) | Phase::Ready(Some(crate::PauseReply { pause, .. }))) =
+            &self.head.phase
         else {
             return;
         };
         self.lapse(&pause.clone());
-        self.task.phase = Phase::Running;
+        self.head.phase = Phase::Running;
         self.start_clock();
-        self.say(State::Working, vec![]);
+        self.set_status(State::Working, vec![]);
     }
 
-    /// The answer that was being delivered came too late.
-    pub fn answer_missed(&mut self) {
-        if let Phase::Calling(Some(reply)) = &self.task.phase {
-            self.task.phase = Phase::Ready(Some(reply.clone()));
+    /// The reply that was being delivered came too late.
+    pub fn reply_missed(&mut self) {
+        if let Phase::Calling(Some(reply)) = &self.head.phase {
+            self.head.phase = Phase::Ready(Some(reply.clone()));
         }
         self.unpause();
     }
 
     /// Lets go of a paused task until its answer or its deadline.
-    pub fn park(&mut self) -> Result<(), Refusal> {
-        if self.task.pause().is_none() || self.task.cancel_requested {
+    pub fn release_paused(&mut self) -> Result<(), Refusal> {
+        if self.head.pause().is_none() || self.head.cancel_requested {
             return Err(Refusal::Overtaken);
         }
         self.release(
-            self.task.pending_approval().map_or(self.task.ends_by, |(_, deadline)| deadline),
+            self.head.pending_approval().map_or(self.head.ends_by, |(_, deadline)| deadline),
         );
         Ok(())
     }
@@ -213,22 +211,46 @@ impl Draft {
 
     /// The backend will not stop the run, so it goes on.
     pub fn cancel_refused(&mut self) {
-        self.task.cancel_requested = false;
-        if self.task.pause().is_some() {
-            self.task.run_deadline = None;
+        self.head.cancel_requested = false;
+        if self.head.pause().is_some() {
+            self.head.run_deadline = None;
+        }
+    }
+
+    /// Fails the task although its run may be alive. It keeps its queues until that is stopped.
+    pub fn abort(&mut self, failure: Failure, abilities: Abilities) {
+        if self.head.state.is_terminal() {
+            return;
+        }
+        let owes_stop = abilities.stop == StopMethod::ByRequest
+            && (self.head.run.is_some() || abilities.stops_without_id)
+            && self.head.may_be_alive();
+        self.set_final_status(Ending::Failed(failure));
+        if owes_stop { self.head.phase = Phase::Stopping } else { self.settle() }
+    }
+
+    /// The worker could not read the agent's key or the session. An apply may be just replacing
+    /// that key, so the task is tried again while it has time.
+    pub fn could_not_prepare(&mut self, has_recorded_intent: bool) {
+        if has_recorded_intent {
+            self.call_refused(None, None);
+        } else if self.now >= self.head.deadline() || self.head.state.is_terminal() {
+            self.finish(Ending::Failed("The gateway could not read the agent's key.".into()));
+        } else {
+            self.hand_over();
         }
     }
 
     /// A stop that an ended task owes was not confirmed. Its context cannot wait for ever.
     pub fn stop_unconfirmed(&mut self) {
-        let gives_up = self.task.is_on_last_stop();
-        self.task.attempts += 1;
+        let gives_up = self.head.is_on_last_stop();
+        self.head.attempts += 1;
         if gives_up { self.settle() } else { self.release(self.now + RECHECK) }
     }
 
     pub(super) fn start_clock(&mut self) {
-        self.task
+        self.head
             .run_deadline
-            .get_or_insert(self.now + Duration::from_millis(self.task.timeout_ms));
+            .get_or_insert(self.now + Duration::from_millis(self.head.timeout_ms));
     }
 }

@@ -8,16 +8,17 @@ mod by_worker;
 
 use std::time::Duration;
 
-use protocol::{Message, Metadata, Part, State};
+use protocol::{ErrorKind, Message, Metadata, Part, State};
 
-pub use by_worker::Interruption;
+pub use by_worker::PausePolicy;
 
-use crate::approval::Record;
+use crate::approval::ApprovalEvent;
 use crate::config::{Agent, TenantConfig};
 use crate::limits::WAKE_GRACE;
+use crate::webhook::Registration;
 use crate::{
-    AgentId, Cause, ContextId, Entry, Event, Failure, Log, Origin, Owner, Pause, PauseKind, Phase,
-    Reply, Seq, Task, TaskId, Time,
+    AgentId, Cause, ContextId, Entry, Failure, Head, Log, LogEvent, Origin, Owner, Pause,
+    PauseKind, PauseReply, Phase, Seq, TaskId, Time,
 };
 
 /// Why a transition does not apply.
@@ -38,6 +39,16 @@ pub enum Refusal {
     Overtaken,
 }
 
+impl From<Refusal> for protocol::Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::NoSuchApproval => Self::invalid("approvalId", refusal),
+            Refusal::TooManyWebhooks => Self::invalid("taskId", refusal),
+            _ => ErrorKind::UnsupportedOperation.because(format!("Not possible: {refusal}")),
+        }
+    }
+}
+
 /// How a task ends.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Ending {
@@ -49,7 +60,7 @@ pub enum Ending {
 }
 
 /// A peer's message, and what is stored with it.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Received {
     pub message: Message,
     pub request_metadata: Metadata,
@@ -57,6 +68,7 @@ pub struct Received {
     pub notes: Metadata,
 }
 
+/// A message that is to become a task.
 pub struct NewTask {
     pub id: TaskId,
     pub owner: Owner,
@@ -66,31 +78,37 @@ pub struct NewTask {
     pub received: Received,
     /// Why the task ends at once, without a run.
     pub rejection: Option<String>,
+    /// Equal for resends of one message. Unset if there is to be no deduplication.
+    pub fingerprint: Option<String>,
+    pub webhook: Option<Registration>,
 }
 
 /// The next head and the entries that go with it.
 pub struct Draft {
-    pub task: Task,
+    pub head: Head,
+    /// To be added to the log.
     pub entries: Vec<Entry>,
     pub now: Time,
     base: Seq,
 }
 
 impl Draft {
+    /// A draft that changes nothing yet.
     pub fn of(log: &Log, now: Time) -> Self {
-        Self { task: log.task.clone(), entries: Vec::new(), now, base: log.seq() }
+        Self { head: log.head.clone(), entries: Vec::new(), now, base: log.seq() }
     }
 
-    /// A task that has just been accepted; `first` if nothing is ahead of it in its context.
+    /// A task that has just been accepted, behind `ahead` others in its context.
     pub fn create(
         new: &NewTask,
         config: &TenantConfig,
         agent: &Agent,
-        first: bool,
+        ahead: usize,
         now: Time,
     ) -> Self {
         const HOUR_MS: u64 = 3_600_000;
-        let task = Task {
+        let first = ahead == 0;
+        let head = Head {
             id: new.id,
             owner: new.owner.clone(),
             context: new.context.clone(),
@@ -113,18 +131,18 @@ impl Draft {
             attempts: 0,
             claims: 0,
             cancel_requested: false,
-            has_turn: first,
-            in_agent_line: false,
-            webhooks: 0,
+            is_first_in_context: first,
+            in_agent_queue: false,
+            webhooks: new.webhook.iter().count(),
         };
-        let mut draft = Self { task, entries: Vec::new(), now, base: 0 };
+        let mut draft = Self { head, entries: Vec::new(), now, base: 0 };
         draft.receive(new.received.clone());
         match &new.rejection {
-            Some(reason) => draft.end(Ending::Rejected(reason.clone()), false),
+            Some(reason) => draft.finish(Ending::Rejected(reason.clone())),
             None if first && agent.max_concurrent_runs.is_none() => {
-                draft.say(State::Working, vec![])
+                draft.set_status(State::Working, vec![])
             }
-            None => draft.say(State::Submitted, vec![]),
+            None => draft.set_status(State::Submitted, vec![]),
         }
         draft
     }
@@ -134,63 +152,68 @@ impl Draft {
         self.base + self.entries.len() as Seq
     }
 
-    fn record(&mut self, event: Event) {
+    fn record(&mut self, event: LogEvent) {
         self.entries.push(Entry::new(self.now, event));
     }
 
     fn receive(&mut self, Received { message, request_metadata, notes }: Received) {
-        self.entries.push(Entry { at: self.now, event: Event::Message(message), request_metadata });
+        self.entries.push(Entry {
+            at: self.now,
+            event: LogEvent::Message(message),
+            request_metadata,
+        });
         if !notes.is_empty() {
-            self.record(Event::Notes(notes));
+            self.record(LogEvent::Notes(notes));
         }
     }
 
-    fn say(&mut self, state: State, parts: Vec<Part>) {
-        self.say_because(state, parts, None);
+    fn set_status(&mut self, state: State, parts: Vec<Part>) {
+        self.set_status_with_cause(state, parts, None);
     }
 
-    fn say_because(&mut self, state: State, parts: Vec<Part>, cause: Option<Box<Cause>>) {
+    fn set_status_with_cause(&mut self, state: State, parts: Vec<Part>, cause: Option<Box<Cause>>) {
         let has_message = !parts.is_empty();
         // Clocks differ between instances, and a task's status times must not run backward.
-        self.now = self.now.max(self.task.status_at);
-        self.record(Event::Status { state, parts, cause });
-        (self.task.state, self.task.status_at) = (state, self.now);
-        self.task.status_seq = has_message.then_some(self.seq());
+        self.now = self.now.max(self.head.status_at);
+        self.record(LogEvent::Status { state, parts, cause });
+        (self.head.state, self.head.status_at) = (state, self.now);
+        self.head.status_seq = has_message.then_some(self.seq());
     }
 
-    /// Ends the task, unless it has ended. With `owes_stop` it keeps its turn until that is done.
-    pub fn end(&mut self, ending: Ending, owes_stop: bool) {
-        if self.task.state.is_terminal() {
-            return;
+    /// Ends a task that has no run alive. One that has already ended keeps its state.
+    pub fn finish(&mut self, ending: Ending) {
+        if !self.head.state.is_terminal() {
+            self.set_final_status(ending);
         }
-        if let Phase::Paused(pause) | Phase::Ready(Some(Reply { pause, .. })) = &self.task.phase {
+        self.settle();
+    }
+
+    fn set_final_status(&mut self, ending: Ending) {
+        if let Phase::Paused(pause) | Phase::Ready(Some(PauseReply { pause, .. })) =
+            &self.head.phase
+        {
             self.lapse(&pause.clone());
         }
         match ending {
-            Ending::Completed(parts) => self.say(State::Completed, parts),
-            Ending::Canceled => self.say(State::Canceled, vec![]),
+            Ending::Completed(parts) => self.set_status(State::Completed, parts),
+            Ending::Canceled => self.set_status(State::Canceled, vec![]),
             Ending::Failed(Failure { reason, cause }) => {
-                self.say_because(State::Failed, vec![Part::text(reason)], cause)
+                self.set_status_with_cause(State::Failed, vec![Part::text(reason)], cause)
             }
-            Ending::Rejected(reason) => self.say(State::Rejected, vec![Part::text(reason)]),
+            Ending::Rejected(reason) => self.set_status(State::Rejected, vec![Part::text(reason)]),
         }
-        self.task.attempts = 0;
-        if owes_stop {
-            self.task.phase = Phase::Stopping;
-        } else {
-            self.settle();
-        }
+        self.head.attempts = 0;
     }
 
-    /// Nothing more is owed, so the task gives up its lease and its places in line.
+    /// Nothing more is owed, so the task gives up its lease and its places in queues.
     pub fn settle(&mut self) {
-        let task = &mut self.task;
-        (task.phase, task.lease, task.in_agent_line) = (Phase::Settled, None, false);
+        let head = &mut self.head;
+        (head.phase, head.lease, head.in_agent_queue) = (Phase::Settled, None, false);
     }
 
     fn lapse(&mut self, pause: &Pause) {
         if let PauseKind::Approval { id, .. } = &pause.kind {
-            self.record(Event::Approval(Record::Lapsed { id: id.clone() }));
+            self.record(LogEvent::Approval(ApprovalEvent::Lapsed { id: id.clone() }));
         }
     }
 }

@@ -18,7 +18,7 @@ pub(super) fn canonical(name: &str, fallback: &str) -> String {
     let pieces = name.split(|c: char| !c.is_ascii_alphanumeric() && !"_-".contains(c));
     let joined = pieces.filter(|piece| !piece.is_empty()).collect::<Vec<_>>().join("-");
     let is_canonical = joined == name && !name.starts_with('-');
-    let id = domain::prompt::cut(if is_canonical { &joined } else { joined.trim_matches('-') }, 64);
+    let id = domain::text::cut(if is_canonical { &joined } else { joined.trim_matches('-') }, 64);
     if id.is_empty() { fallback } else { id }.to_owned()
 }
 
@@ -163,7 +163,7 @@ impl Import {
             self.config["defaultAgent"] = json!(agent);
         }
         let peers = self.config["peers"].as_object().into_iter().flat_map(|peers| peers.keys());
-        let unbound = crate::terminal::list(peers.filter(|name| !bound.contains(*name)));
+        let unbound = domain::text::list(peers.filter(|name| !bound.contains(*name)));
         if self.config.get("defaultAgent").is_none() && !unbound.is_empty() {
             self.next_steps.push(format!("set defaultAgent, or bind these peers: {unbound}"));
         }

@@ -1,0 +1,68 @@
+//! The checks that a file's settings, agents and peers share.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use anyhow::{Result, ensure};
+use domain::config::is_loopback;
+use domain::token::Token;
+use url::Url;
+
+use crate::target::Deployment;
+
+/// What agents and peers are checked against, and the secrets that they turn out to need.
+pub(super) struct Resolver<'a> {
+    pub(super) deployment: &'a Deployment,
+    pub(super) keys: BTreeMap<String, Token>,
+}
+
+impl Resolver<'_> {
+    pub(super) fn check_url(&self, url: &Url, allow_http: bool) -> Result<()> {
+        check_plain_url(url)?;
+        let is_local = is_loopback(url);
+        ensure!(
+            !(is_local && self.deployment.on_aws),
+            "on AWS this is the Lambda function itself; use an address that the worker can reach"
+        );
+        ensure!(
+            url.scheme() == "https" || is_local || allow_http,
+            "plain HTTP would show keys and messages to the network; use https, or set allowHttp: true"
+        );
+        Ok(())
+    }
+
+    /// Files a secret under a name that includes its origin. A worker with an older config then
+    /// cannot send a new key to the old address.
+    pub(super) fn keep(&mut self, label: String, url: &Url, secret: &Token) -> Result<String> {
+        let secret = Token::new(secret.reveal());
+        let fits_a_header =
+            |text: &str| !text.is_empty() && reqwest::header::HeaderValue::from_str(text).is_ok();
+        ensure!(fits_a_header(secret.reveal()), "it is empty or has a line break");
+        let name = format!("{label}.{}", &domain::digest(url.origin().ascii_serialization())[..8]);
+        self.keys.insert(name.clone(), secret);
+        Ok(name)
+    }
+}
+
+pub(super) fn check_plain_url(url: &Url) -> Result<()> {
+    ensure!(matches!(url.scheme(), "http" | "https"), "expected a URL that starts with https://");
+    ensure!(
+        url.username().is_empty() && url.password().is_none(),
+        "a URL is not kept secret; put credentials in their own setting"
+    );
+    Ok(())
+}
+
+pub(super) fn within(
+    key: &str,
+    value: Option<u64>,
+    range: RangeInclusive<u64>,
+) -> Result<Option<u64>> {
+    ensure!(
+        value.is_none_or(|value| range.contains(&value)),
+        "{key}: use {} to {}",
+        range.start(),
+        range.end()
+    );
+    Ok(value)
+}

@@ -1,0 +1,244 @@
+//! A task's head, and what can be read off it.
+
+use std::time::Duration;
+
+use protocol::State;
+
+use crate::approval::Decision;
+use crate::{AgentId, ContextId, Owner, Seq, TaskId, TaskKey, Time, WorkerId, WriteId};
+
+/// A task's head: where it stands and what it is owed. What was said is in its [`crate::Log`].
+///
+/// It stays under 1 KB, which is one write unit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Head {
+    pub id: TaskId,
+    pub owner: Owner,
+    pub context: ContextId,
+    pub agent: AgentId,
+    pub origin: Origin,
+    /// Counts writes of the head.
+    pub version: u64,
+    /// The newest entry when the head was written. Output may have followed.
+    pub seq: Seq,
+
+    pub state: State,
+    pub status_at: Time,
+    /// The entry with the status's message, if it has one.
+    pub status_seq: Option<Seq>,
+
+    pub created: Time,
+    /// When it fails for its age, whatever it waits for.
+    pub ends_by: Time,
+    pub retention_ms: u64,
+    pub timeout_ms: u64,
+
+    pub phase: Phase,
+    /// When to look at the task next if no worker holds it.
+    pub wake_at: Time,
+    pub lease: Option<Lease>,
+    /// The backend's id for the run.
+    pub run: Option<String>,
+    /// Unset before the first attempt and while the task is paused.
+    pub run_deadline: Option<Time>,
+    /// Failed attempts at the call or stop that is owed now.
+    pub attempts: u32,
+    /// How many leases have been taken on it.
+    pub claims: u32,
+    pub cancel_requested: bool,
+    /// It is known to be first in its context.
+    pub is_first_in_context: bool,
+    /// It has a place in the queue of an agent with `maxConcurrentRuns`.
+    pub in_agent_queue: bool,
+    /// How many are registered.
+    pub webhooks: usize,
+}
+
+/// What the task remembers of the request that made it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Origin {
+    /// The configuration that ingress used.
+    pub revision: u64,
+    /// Its sender reads the output in pieces, as they are made.
+    pub streamed: bool,
+    /// Its backend keeps no conversation, so the gateway stores this turn.
+    pub keeps_history: bool,
+    /// The gateway made up its context's id, so nothing came before it.
+    pub opens_context: bool,
+    /// It came by a slash name but in 1.0, as from OpenClaw.
+    pub slash_in_v1: bool,
+    /// It came in 0.3 with `acceptedOutputModes: ["application/json"]`, as from CrewAI.
+    pub accepts_only_json: bool,
+    /// The gateways that it passed before this one.
+    pub hops: u8,
+    pub traceparent: Option<String>,
+    /// The write with which it joined an empty context queue. Leaving then needs no read.
+    pub joined_alone: Option<WriteId>,
+}
+
+/// What the gateway owes the backend. A peer sees only [`Head::state`].
+#[derive(Clone, Debug, PartialEq)]
+pub enum Phase {
+    /// The backend is owed a call: the start, or the reply to a pause.
+    Ready(Option<PauseReply>),
+    /// That call may have been made, so it is never made again.
+    Calling(Option<PauseReply>),
+    /// The run's id is stored, so any worker can follow it.
+    Running,
+    Paused(Pause),
+    /// The task has ended, but keeps its place in its queues until its run is known to be stopped.
+    Stopping,
+    /// Nothing more is owed.
+    Settled,
+}
+
+/// One worker's sole right to work on a task or a webhook.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Lease {
+    pub worker: WorkerId,
+    pub until: Time,
+}
+
+/// What a run waits for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pause {
+    pub kind: PauseKind,
+    /// The backend's own name for this pause.
+    pub handle: String,
+    /// The run stays alive meanwhile, so ending the task takes a stop.
+    pub live: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PauseKind {
+    Question,
+    Approval { id: String, deadline: Time },
+}
+
+/// The reply to a pause, stored and still to be delivered.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PauseReply {
+    pub pause: Pause,
+    pub kind: ReplyKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ReplyKind {
+    /// The peer's newest message.
+    Message,
+    Decision(Decision),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CancelOutcome {
+    /// The run has not stopped yet.
+    Pending,
+    Canceled,
+    /// The task completed or failed first.
+    EndedOtherwise,
+    /// The backend will not stop the run.
+    Declined,
+}
+
+impl Pause {
+    /// Whether a worker stays with the run, to see the backend let the request lapse.
+    pub fn needs_watching(&self) -> bool {
+        self.live && self.kind != PauseKind::Question
+    }
+}
+
+impl Head {
+    pub fn key(&self) -> TaskKey {
+        TaskKey { tenant: self.owner.tenant.clone(), id: self.id }
+    }
+
+    /// See [`Owner::session`].
+    pub fn session(&self) -> String {
+        self.owner.session(&self.agent, &self.context)
+    }
+
+    /// When the task is overdue unless something has happened to it. A settled one never is.
+    pub fn due(&self) -> Option<Time> {
+        (self.phase != Phase::Settled).then(|| self.lease.map_or(self.wake_at, |lease| lease.until))
+    }
+
+    pub fn is_overdue(&self, now: Time) -> bool {
+        self.due().is_some_and(|due| due <= now)
+    }
+
+    /// Whether a worker could take the lease: something is owed, and no lease is in force.
+    pub fn may_be_claimed(&self, now: Time) -> bool {
+        self.phase != Phase::Settled && !self.is_held(now)
+    }
+
+    /// Whether a lease is in force.
+    pub fn is_held(&self, now: Time) -> bool {
+        self.lease.is_some_and(|lease| now < lease.until)
+    }
+
+    /// Whether the lease is `worker`'s. Even an expired one is, until another worker takes it.
+    pub fn is_held_by(&self, worker: WorkerId) -> bool {
+        self.lease.is_some_and(|lease| lease.worker == worker)
+    }
+
+    /// When the task fails for lack of time.
+    pub fn deadline(&self) -> Time {
+        self.run_deadline.map_or(self.ends_by, |deadline| deadline.min(self.ends_by))
+    }
+
+    /// When every item of the task may be deleted, whatever happens to it.
+    pub fn kept_until(&self) -> Time {
+        self.ends_by + Duration::from_millis(self.retention_ms)
+    }
+
+    /// When the task starts to look missing.
+    pub fn visible_until(&self) -> Time {
+        let ended = if self.state.is_terminal() { self.status_at } else { self.ends_by };
+        ended.min(self.ends_by) + Duration::from_millis(self.retention_ms)
+    }
+
+    pub fn pause(&self) -> Option<&Pause> {
+        match &self.phase {
+            Phase::Paused(pause) => Some(pause),
+            _ => None,
+        }
+    }
+
+    /// The id and deadline of the approval that waits for a decision.
+    pub fn pending_approval(&self) -> Option<(&str, Time)> {
+        match &self.pause()?.kind {
+            PauseKind::Approval { id, deadline } if !self.cancel_requested => Some((id, *deadline)),
+            _ => None,
+        }
+    }
+
+    /// What has become of a cancel that was requested.
+    pub fn cancel_outcome(&self) -> CancelOutcome {
+        match self.state {
+            State::Canceled => CancelOutcome::Canceled,
+            state if state.is_terminal() => CancelOutcome::EndedOtherwise,
+            _ if self.cancel_requested => CancelOutcome::Pending,
+            _ => CancelOutcome::Declined,
+        }
+    }
+
+    pub fn has_open_question(&self) -> bool {
+        self.pause().is_some_and(|pause| pause.kind == PauseKind::Question)
+            && !self.cancel_requested
+    }
+
+    /// Whether the task settles if this attempt to stop its run is not confirmed either.
+    pub fn is_on_last_stop(&self) -> bool {
+        const ATTEMPTS: u32 = 5;
+        self.phase == Phase::Stopping && self.attempts + 1 >= ATTEMPTS
+    }
+
+    /// Whether the backend may be holding a run for the task.
+    pub fn may_be_alive(&self) -> bool {
+        match &self.phase {
+            Phase::Ready(None) | Phase::Settled => false,
+            Phase::Ready(Some(PauseReply { pause, .. })) | Phase::Paused(pause) => pause.live,
+            Phase::Calling(_) | Phase::Running | Phase::Stopping => true,
+        }
+    }
+}

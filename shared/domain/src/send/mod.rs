@@ -1,0 +1,218 @@
+//! What a peer's message does: it starts a task, or it replies to one that waits.
+
+use std::time::Duration;
+
+use protocol::{Error, ErrorKind, Json, Message, Metadata, Role, SendMessage, State};
+
+use crate::abilities::Abilities;
+use crate::approval::{Decider, Verdict};
+use crate::config::{Agent, Peer, TenantConfig};
+use crate::limits::{HOPS, ID_BYTES, LOG_BYTES, MESSAGE_PARTS};
+use crate::prompt::{Prompt, SLASH_REFUSAL, placeholder};
+use crate::webhook::Registration;
+use crate::{
+    AgentId, ContextId, Draft, Log, LogEvent, NewTask, Origin, Received, Refusal, Scope, Seq,
+    TaskId, Time, digest,
+};
+
+/// Who sends a message, and to where.
+#[derive(Clone, Copy)]
+pub struct Sender<'a> {
+    pub peer: &'a Peer,
+    pub scope: &'a Scope,
+    pub config: &'a TenantConfig,
+}
+
+/// A message that has passed the checks that need no task and no agent.
+#[derive(Clone)]
+pub struct Incoming {
+    message: Message,
+    context: Option<ContextId>,
+    request_metadata: Metadata,
+}
+
+/// What a message with a `taskId` does to that task.
+#[derive(Debug)]
+pub enum FollowUp {
+    /// Answers the question that was asked in this entry, and no later one.
+    Answer(Received, Option<Seq>),
+    Decide(Verdict, Decider, Message),
+}
+
+impl Incoming {
+    pub fn check(send: SendMessage) -> Result<Self, Error> {
+        let SendMessage { mut message, metadata, unreadable_parts, .. } = send;
+        if message.parts.is_empty() || message.parts.len() + unreadable_parts.len() > MESSAGE_PARTS
+        {
+            let problem = format_args!("send 1 to {MESSAGE_PARTS} parts");
+            return Err(Error::invalid("message.parts", problem));
+        }
+        message.parts.extend(unreadable_parts.into_iter().map(placeholder));
+        if message.message_id.len() > ID_BYTES {
+            let problem = format_args!("longer than {ID_BYTES} bytes");
+            return Err(Error::invalid("message.messageId", problem));
+        }
+        let context = message.context_id.as_deref().map(str::parse).transpose();
+        let context = context.map_err(|rule| Error::invalid("message.contextId", rule))?;
+        Ok(Self { message, context, request_metadata: metadata })
+    }
+
+    /// The task that the message replies to. Without one, it starts a task.
+    pub fn task_id(&self) -> Option<&str> {
+        self.message.task_id.as_deref()
+    }
+
+    /// The task that the message starts, and its agent. `origin` has what the request says of
+    /// itself, and `random` supplies the ids.
+    pub fn new_task<'a>(
+        self,
+        Sender { peer, scope, config }: Sender<'a>,
+        origin: Origin,
+        webhook: Option<Registration>,
+        random: impl Fn() -> u128,
+    ) -> Result<(NewTask, &'a Agent), Error> {
+        let context = self.context.clone().unwrap_or_else(|| ContextId::generated(random()));
+        let routed = peer.route(&context, scope.agent.as_ref());
+        let (agent_id, agent) =
+            routed.and_then(|id| config.agents.get_key_value(id)).ok_or_else(no_such_agent)?;
+        let abilities = agent.backend.abilities();
+        let prompt = Prompt::new(&self.message, abilities.files);
+        prompt.check()?;
+        let rejection = if prompt.is_slash_command() {
+            Some(SLASH_REFUSAL.to_owned())
+        } else {
+            let is_loop = origin.hops >= HOPS;
+            is_loop.then(|| {
+                format!("The message has passed {HOPS} gateways, which looks like a loop.")
+            })
+        };
+        let id = TaskId::generated(random());
+        let new = NewTask {
+            id,
+            owner: peer.owner(&scope.tenant),
+            context,
+            agent: agent_id.clone(),
+            origin: Origin {
+                revision: config.revision,
+                keeps_history: abilities.needs_history && agent.history_turns > 0,
+                opens_context: self.context.is_none(),
+                ..origin
+            },
+            rejection,
+            fingerprint: self.fingerprint(agent_id).filter(|_| config.dedupe_window_ms > 0),
+            webhook: webhook.map(|webhook| webhook.for_task(id)),
+            received: self.received(&prompt, abilities, random),
+        };
+        Ok((new, agent))
+    }
+
+    /// What the message does to the task that it names, which is nothing if that has it already.
+    pub fn follow_up(
+        &self,
+        sender: Sender<'_>,
+        log: &Log,
+        now: Time,
+        random: impl Fn() -> u128,
+    ) -> Result<Option<FollowUp>, Error> {
+        let (head, Sender { peer, config, .. }) = (&log.head, sender);
+        let not_possible = |why: &str| Err(ErrorKind::UnsupportedOperation.because(why));
+        if self.context.as_ref().is_some_and(|context| *context != head.context) {
+            return Err(Error::invalid("message.contextId", "the task belongs to another context"));
+        }
+        if self.is_in(log, config, now) {
+            return Ok(None);
+        }
+        if head.state.is_terminal() {
+            return not_possible(
+                "Not possible: the task has already ended; to go on in its context, leave out taskId",
+            );
+        }
+        if head.state != State::InputRequired {
+            return Err(Refusal::NotWaiting.into());
+        }
+        if head.pending_approval().is_some() && !peer.settings.may_approve.contains(&head.agent) {
+            return not_possible("This peer may no longer approve; the operator decides");
+        }
+        let verdict = head.pending_approval().map(|_| Verdict::of(&self.message)).transpose()?;
+        let routed = peer.route(&head.context, Some(&head.agent));
+        let agent = routed.and_then(|id| config.agents.get(id)).ok_or_else(no_such_agent)?;
+        let abilities = agent.backend.abilities();
+        let prompt = Prompt::new(&self.message, abilities.files);
+        prompt.check()?;
+        if verdict.is_none() && prompt.is_slash_command() {
+            return Err(Error::invalid("message.parts", SLASH_REFUSAL));
+        }
+        if log.size() > LOG_BYTES {
+            let advice = "The task has grown too large to continue; start a new one";
+            return Err(ErrorKind::TooLarge.because(advice));
+        }
+        let received = self.clone().received(&prompt, abilities, random);
+        Ok(Some(match verdict {
+            Some(verdict) => {
+                FollowUp::Decide(verdict, Decider::Peer(peer.name.clone()), received.message)
+            }
+            None => FollowUp::Answer(received, head.status_seq),
+        }))
+    }
+
+    /// Whether the task has this very message, from within the window for resends.
+    pub fn is_in(&self, log: &Log, config: &TenantConfig, now: Time) -> bool {
+        let window = Duration::from_millis(config.dedupe_window_ms);
+        let is_same = |earlier: &Message| {
+            earlier.message_id == self.message.message_id && earlier.parts == self.message.parts
+        };
+        // The first message had no task id, so it is never the same as one that has.
+        log.entries.iter().skip(1).any(|entry| {
+            matches!(&entry.event, LogEvent::Message(earlier) if is_same(earlier))
+                && now < entry.at + window
+        })
+    }
+
+    fn fingerprint(&self, agent: &AgentId) -> Option<String> {
+        let Message { message_id, context_id, parts, .. } = &self.message;
+        let same = (agent, message_id, context_id, parts);
+        (!message_id.is_empty()).then(|| digest(Json::of(&same).as_str())[..32].to_owned())
+    }
+
+    /// The head has the ids, and whatever a peer sends is the user's side of the conversation.
+    fn received(
+        self,
+        prompt: &Prompt,
+        abilities: Abilities,
+        random: impl Fn() -> u128,
+    ) -> Received {
+        let Self { mut message, request_metadata, .. } = self;
+        if message.message_id.is_empty() {
+            message.message_id = TaskId::generated(random()).to_string();
+        }
+        Received {
+            message: Message { task_id: None, context_id: None, role: Role::User, ..message },
+            request_metadata: if abilities.takes_metadata {
+                request_metadata
+            } else {
+                Metadata::new()
+            },
+            notes: prompt.notes(),
+        }
+    }
+}
+
+impl FollowUp {
+    pub fn apply(&self, draft: &mut Draft) -> Result<(), Refusal> {
+        match self {
+            Self::Answer(_, asked) if draft.head.status_seq != *asked => Err(Refusal::NotWaiting),
+            Self::Answer(received, _) => draft.answer(received.clone()),
+            Self::Decide(verdict, by, message) => {
+                draft.decide(verdict, by.clone(), Some(message.clone()))
+            }
+        }
+    }
+}
+
+/// An agent that the peer may not reach looks like one that does not exist.
+pub fn no_such_agent() -> Error {
+    ErrorKind::NoSuchPath.because("No such agent is open to this peer")
+}
+
+#[cfg(test)]
+mod tests;

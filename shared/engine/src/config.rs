@@ -1,0 +1,72 @@
+//! A tenant's configuration, read no more often than it must be.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use domain::config::TenantConfig;
+use domain::{Tenant, Time};
+
+use crate::{Engine, ServiceError};
+
+/// Running functions follow an apply within 30 s.
+const CACHED_FOR: Duration = Duration::from_secs(20);
+
+/// How old a copy of the configuration, or of a backend's key, may be.
+#[derive(Clone, Copy, Debug)]
+pub enum Freshness {
+    /// Up to 20 s.
+    Cached,
+    /// The same, but not from before the apply with this revision.
+    AtLeast(u64),
+    /// Read now.
+    Current,
+}
+
+/// A value as it was read at some time, under some revision of the configuration.
+#[derive(Clone)]
+pub(crate) struct Reading<T> {
+    pub(crate) value: T,
+    pub(crate) at: Time,
+    pub(crate) revision: u64,
+}
+
+impl<T> Reading<T> {
+    /// The value, if it is fresh enough.
+    pub(crate) fn usable(self, freshness: Freshness, now: Time) -> Option<T> {
+        let is_new_enough = match freshness {
+            Freshness::Cached => true,
+            Freshness::AtLeast(revision) => self.revision >= revision,
+            Freshness::Current => false,
+        };
+        (is_new_enough && now < self.at + CACHED_FOR).then_some(self.value)
+    }
+}
+
+impl Engine {
+    /// Unset if there is no such tenant.
+    pub async fn config(
+        &self,
+        tenant: &Tenant,
+        freshness: Freshness,
+    ) -> Result<Option<Arc<TenantConfig>>, ServiceError> {
+        let now = self.now();
+        if let Some(config) = self.configs.get(tenant).and_then(|it| it.usable(freshness, now)) {
+            return Ok(Some(config));
+        }
+        let Some(config) = self.store.configs.get(tenant).await?.map(Arc::new) else {
+            self.configs.remove(tenant);
+            return Ok(None);
+        };
+        let reading = Reading { value: config.clone(), at: now, revision: config.revision };
+        self.configs.insert(tenant.clone(), reading);
+        Ok(Some(config))
+    }
+
+    /// The configuration that peers are served by. A tenant that is switched off has none.
+    pub async fn enabled_config(
+        &self,
+        tenant: &Tenant,
+    ) -> Result<Option<Arc<TenantConfig>>, ServiceError> {
+        Ok(self.config(tenant, Freshness::Cached).await?.filter(|config| config.enabled))
+    }
+}

@@ -1,0 +1,106 @@
+//! The control plane: what an operator does to a tenant. The command line and the console only
+//! read their input and print the result.
+
+mod apply;
+mod peers;
+mod tasks;
+
+use std::sync::Arc;
+
+use domain::Tenant;
+use domain::config::TenantConfig;
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+pub use self::apply::{DesiredPeer, DesiredTenant, Plan};
+pub use self::peers::OldTokens;
+pub use self::tasks::TaskSelection;
+use crate::ports::SecretWriter;
+use crate::{Engine, Freshness, ServiceError, UpdateError};
+
+const AT_ONCE: usize = 8;
+
+/// Why a command failed, in words for the operator.
+#[derive(Debug, thiserror::Error)]
+pub enum ControlError {
+    /// The command cannot work as it was given.
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Service(#[from] ServiceError),
+    /// An apply failed after it had begun to issue tokens.
+    #[error(
+        "some peers are stored; run `apply` again, and get their tokens with `peer token NAME`: {0}"
+    )]
+    CutShort(ServiceError),
+}
+
+impl From<UpdateError> for ControlError {
+    fn from(error: UpdateError) -> Self {
+        match error {
+            UpdateError::Refused(refusal) => Self::Refused(refusal.to_string()),
+            UpdateError::Service(error) => Self::Service(error),
+        }
+    }
+}
+
+fn refuse<T>(why: String) -> Result<T, ControlError> {
+    Err(ControlError::Refused(why))
+}
+
+/// What a long command says while it works.
+pub trait Progress: Send + Sync {
+    /// `done` of `total` steps of `what` are done.
+    fn step(&self, what: &str, done: usize, total: usize);
+
+    /// Something went wrong that does not stop the command.
+    fn warn(&self, problem: &str);
+}
+
+/// Acts on one tenant, with the right to write its secrets.
+pub struct Operator {
+    pub engine: Engine,
+    pub secrets: Arc<dyn SecretWriter>,
+    pub tenant: Tenant,
+    pub progress: Arc<dyn Progress>,
+}
+
+impl Operator {
+    /// The tenant's configuration as it is now.
+    pub async fn config(&self) -> Result<Arc<TenantConfig>, ControlError> {
+        self.engine.existing_config(&self.tenant).await
+    }
+
+    /// [`several_at_once`], which reports its progress as `what`.
+    async fn with_progress<T, E>(
+        &self,
+        what: &str,
+        steps: impl IntoIterator<Item = impl Future<Output = Result<T, E>>>,
+    ) -> Result<Vec<T>, E> {
+        let steps: Vec<_> = steps.into_iter().collect();
+        let (total, mut results) = (steps.len(), Vec::new());
+        let mut steps = stream::iter(steps).buffered(AT_ONCE);
+        while let Some(result) = steps.next().await {
+            results.push(result?);
+            self.progress.step(what, results.len(), total);
+        }
+        Ok(results)
+    }
+}
+
+impl Engine {
+    async fn existing_config(&self, tenant: &Tenant) -> Result<Arc<TenantConfig>, ControlError> {
+        match self.config(tenant, Freshness::Current).await? {
+            Some(config) => Ok(config),
+            None => refuse(format!(
+                "tenant {tenant} does not exist; see `tenant list`, or add it with `apply FILE`"
+            )),
+        }
+    }
+}
+
+/// The results of `steps` in their order, or the first error.
+async fn several_at_once<T, E>(
+    steps: impl IntoIterator<Item = impl Future<Output = Result<T, E>>>,
+) -> Result<Vec<T>, E> {
+    stream::iter(steps.into_iter().collect::<Vec<_>>()).buffered(AT_ONCE).try_collect().await
+}

@@ -1,0 +1,133 @@
+//! Following a task by polling its log. Waiting sends, streams, cancels and `tasks watch` all do.
+
+use std::time::Duration;
+
+use domain::config::TenantConfig;
+use domain::limits::WAKE_GRACE;
+use domain::{CancelOutcome, Head, Log, Time};
+use protocol::{Error, ErrorKind};
+
+use crate::{AuthenticatedPeer, Engine, ServiceError, UpdateError};
+
+/// The shortest interval before the first output, when every millisecond is the reader's.
+const BEFORE_OUTPUT: Duration = Duration::from_millis(6);
+/// The shortest while output flows, which is written only every 100 ms.
+const DURING_OUTPUT: Duration = Duration::from_millis(25);
+const LONGEST: Duration = Duration::from_secs(1);
+/// A wait shorter than this would feel a slow poll, and costs few reads.
+const SHORT_WAIT: Duration = Duration::from_secs(2);
+/// How long a reader bears with a store that fails.
+const OUTAGE: Duration = Duration::from_secs(3);
+/// How long a cancel waits for the backend to stop before it returns the working task.
+pub(crate) const CANCEL_WAIT: Duration = Duration::from_secs(30);
+
+/// What a reader waits for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Interest {
+    /// Each entry, so polls speed up again whenever one comes.
+    EachEntry,
+    /// Only how the task turns out.
+    Outcome,
+}
+
+/// Polls a task's log, less often the longer it has been quiet.
+pub struct Follower<'a> {
+    pub log: Log,
+    engine: &'a Engine,
+    /// A peer may follow only while its token is accepted. Unset for the operator.
+    peer: Option<&'a AuthenticatedPeer>,
+    interest: Interest,
+    quiet_since: Time,
+    shortest: Duration,
+    woke_worker_at: Time,
+}
+
+impl<'a> Follower<'a> {
+    /// For a reader that has been waiting `since` then.
+    pub fn new(engine: &'a Engine, log: Log, interest: Interest, since: Time) -> Self {
+        let (shortest, woke_worker_at) = (BEFORE_OUTPUT, Time(0));
+        Self { log, engine, peer: None, interest, quiet_since: since, shortest, woke_worker_at }
+    }
+
+    pub(crate) fn for_peer(self, peer: &'a AuthenticatedPeer) -> Self {
+        Self { peer: Some(peer), ..self }
+    }
+
+    /// Waits one interval, then reads what is new.
+    pub async fn poll(&mut self) -> Result<(), ServiceError> {
+        let quiet = self.engine.now() - self.quiet_since;
+        tokio::time::sleep(interval(quiet).max(self.shortest)).await;
+
+        let seen = self.log.entries.len();
+        self.engine.refresh(&mut self.log).await?;
+        let (now, news) = (self.engine.now(), &self.log.entries[seen..]);
+        if self.interest == Interest::EachEntry && !news.is_empty() {
+            self.quiet_since = now;
+            if news.iter().any(|entry| entry.chunk().is_some()) {
+                self.shortest = DURING_OUTPUT;
+            }
+        }
+        if self.log.head.is_overdue(now) && now >= self.woke_worker_at + WAKE_GRACE {
+            self.woke_worker_at = now;
+            self.engine.wake_if_overdue(&self.log.head).await;
+        }
+        Ok(())
+    }
+
+    /// [`Self::poll`], through a short outage. The error says why the reader can go no further.
+    pub(crate) async fn advance(&mut self, deadline: Time) -> Result<(), Error> {
+        let resubscribe = |why| {
+            let advice = format!("{why}. The task goes on; resubscribe to follow it");
+            Err(ErrorKind::Unavailable.because(advice))
+        };
+        let since = self.engine.now();
+        if since >= deadline {
+            return resubscribe("The stream reached its time limit");
+        }
+        while let Err(error) = self.poll().await {
+            let now = self.engine.now();
+            if now - since > OUTAGE || now >= deadline {
+                tracing::error!(%error, "the store failed");
+                return resubscribe("The store cannot be read");
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn confirm_token(&self) -> Result<(), Error> {
+        let Some(peer) = self.peer else { return Ok(()) };
+        self.engine.confirm(peer).await.map_err(|error| {
+            error.kind.because("The token is no longer accepted; resubscribe with a current one")
+        })
+    }
+
+    /// The task when `is_done`, or as last known when it can be followed no further.
+    pub(crate) async fn until(mut self, deadline: Time, is_done: fn(&Head) -> bool) -> Log {
+        while !is_done(&self.log.head)
+            && self.confirm_token().await.is_ok()
+            && self.advance(deadline).await.is_ok()
+        {}
+        self.log
+    }
+
+    /// Requests a cancel, and follows the task until that has an outcome or until `deadline`.
+    pub(crate) async fn cancel(
+        mut self,
+        config: &TenantConfig,
+        deadline: Time,
+    ) -> Result<Log, UpdateError> {
+        let method = config.stop_method(&self.log.head.agent);
+        self.engine.update(&mut self.log, |draft| draft.cancel(method)).await?;
+        tracing::info!(task = %self.log.head.id, "a cancel was requested");
+        Ok(self.until(deadline, cancel_has_outcome).await)
+    }
+}
+
+pub(crate) fn cancel_has_outcome(task: &Head) -> bool {
+    task.cancel_outcome() != CancelOutcome::Pending
+}
+
+/// A reader is on average half an interval late, which is about 1% of the time that it has waited.
+fn interval(quiet: Duration) -> Duration {
+    (quiet / 60).min(DURING_OUTPUT).max(quiet.saturating_sub(SHORT_WAIT) / 40).min(LONGEST)
+}

@@ -1,0 +1,94 @@
+//! Everything that the gateway does, whatever hosts it.
+//!
+//! | Module | Acts for |
+//! |---|---|
+//! | [`operations`] | a peer: the eleven operations of A2A |
+//! | [`worker`] | a task: runs it on its backend and calls its webhooks |
+//! | [`control`] | the operator: apply, cancel, decide |
+//!
+//! They share an [`Engine`]. The rules that they follow are in `domain`, and all that they reach
+//! outside the process is behind [`ports`].
+
+mod auth;
+mod cache;
+mod config;
+pub mod control;
+mod error;
+mod follow;
+pub mod operations;
+pub mod ports;
+pub mod store;
+mod sweep;
+mod tasks;
+pub mod worker;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use domain::config::TenantConfig;
+use domain::rate::Window;
+use domain::{Tenant, Time};
+
+pub use crate::auth::AuthenticatedPeer;
+use crate::cache::Cache;
+pub use crate::config::Freshness;
+use crate::config::Reading;
+pub use crate::error::{ServiceError, UpdateError};
+pub use crate::follow::{Follower, Interest};
+use crate::ports::table::ItemKey;
+use crate::ports::{Job, Ports};
+use crate::store::Store;
+
+/// A peer is waiting, and the Python clients give up after 5 s.
+const RETRY_FOR: Duration = Duration::from_secs(3);
+
+/// One process's store, ports and caches. It holds no task, so any number can run side by side.
+pub struct Engine {
+    pub store: Store,
+    pub ports: Ports,
+    /// How long a write is tried again.
+    retry_for: Duration,
+    configs: Cache<Tenant, Reading<Arc<TenantConfig>>>,
+    rate_windows: Cache<ItemKey, Window>,
+    known_peers: auth::KnownPeers,
+}
+
+impl Engine {
+    pub fn new(ports: Ports) -> Self {
+        Self {
+            store: Store::new(ports.table.clone(), ports.random.clone()),
+            ports,
+            retry_for: RETRY_FOR,
+            configs: Cache::default(),
+            rate_windows: Cache::default(),
+            known_peers: Default::default(),
+        }
+    }
+
+    pub fn now(&self) -> Time {
+        self.ports.clock.now()
+    }
+
+    /// See [`ports::Random`].
+    pub fn random(&self) -> u128 {
+        self.ports.random.bits()
+    }
+
+    /// Hurries work along. A wake-up may be lost, since whatever is owed is also in the due index.
+    pub(crate) async fn wake(&self, job: Job) {
+        if let Err(error) = self.ports.invoker.invoke(&job).await {
+            tracing::warn!(%error, "could not wake the worker");
+        }
+    }
+
+    /// Sleeps before another try at what began at `since`, or gives `error` back if it is no use.
+    async fn back_off(&self, since: Time, error: ServiceError) -> Result<(), ServiceError> {
+        let spent = self.now() - since;
+        if spent >= self.retry_for || !error.may_be_retried() {
+            return Err(error);
+        }
+        let widest = (spent.as_millis() / 2).clamp(4, 1000);
+        tokio::time::sleep(Duration::from_millis((1 + self.random() % widest) as u64)).await;
+        Ok(())
+    }
+}

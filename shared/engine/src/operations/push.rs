@@ -1,0 +1,94 @@
+//! The four operations on a task's webhooks.
+
+use domain::webhook::{self, Registration, Webhook};
+use domain::{Draft, Log, Refusal};
+use protocol::{Error, ErrorKind, PushConfig, PushConfigRef};
+
+use super::{Handler, Reply};
+use crate::UpdateError;
+use crate::ports::Job;
+use crate::store::ExtraWrite;
+
+impl Handler {
+    pub(super) async fn create_push(&mut self, config: PushConfig) -> Result<Reply, Error> {
+        if config.task_id.is_empty() {
+            return Err(Error::invalid("taskId", "it is missing"));
+        }
+        let mut log = self.task_for_push(&config.task_id).await?;
+        let registration = self.registration(config)?;
+        Ok(Reply::Webhook(self.put_webhook(&mut log, registration, |_| Ok(())).await?))
+    }
+
+    pub(super) async fn webhooks(
+        &mut self,
+        which: &PushConfigRef,
+    ) -> Result<Vec<PushConfig>, Error> {
+        let log = self.task_for_push(&which.task_id).await?;
+        let stored = self.engine().store.webhooks.of(&log.head.key()).await?;
+        Ok(stored.into_iter().map(|stored| stored.webhook.config).collect())
+    }
+
+    /// 0.3 lets the id be left out, for a task with one webhook.
+    pub(super) async fn get_push(&mut self, which: &PushConfigRef) -> Result<Reply, Error> {
+        let mut all = self.webhooks(which).await?.into_iter();
+        let found = all.find(|config| which.id.as_ref().is_none_or(|id| *id == config.id));
+        let missing = || ErrorKind::TaskNotFound.because("Push notification config not found");
+        found.map(Reply::Webhook).ok_or_else(missing)
+    }
+
+    pub(super) async fn delete_push(&mut self, which: &PushConfigRef) -> Result<Reply, Error> {
+        let mut log = self.task_for_push(&which.task_id).await?;
+        let id =
+            which.id.as_ref().ok_or_else(|| Error::invalid("id", "the config's id is missing"))?;
+        if self.engine().store.webhooks.get(&log.head.key(), id).await?.is_some() {
+            let uncount = |draft: &mut Draft| {
+                draft.uncount_webhook();
+                Ok(())
+            };
+            self.engine()
+                .update_with(&mut log, Some(ExtraWrite::WebhookRemoval(id)), uncount)
+                .await?;
+        }
+        Ok(Reply::Deleted)
+    }
+
+    /// The webhook, if the peer may register it.
+    pub(super) fn registration(&self, config: PushConfig) -> Result<Registration, Error> {
+        let config = webhook::checked(&self.request.caller.peer.settings.webhooks, config)?;
+        Ok(Registration { config, dialect: self.dialect, asks_for_tokens: self.asks_for_tokens })
+    }
+
+    /// Adds a webhook, or replaces the one with its id, along with another `change` to the task.
+    pub(super) async fn put_webhook(
+        &self,
+        log: &mut Log,
+        registration: Registration,
+        mut change: impl FnMut(&mut Draft) -> Result<(), Refusal>,
+    ) -> Result<PushConfig, UpdateError> {
+        let (engine, task) = (self.engine(), log.head.key());
+        // Finding the task may have changed the dialect.
+        let registration = Registration { dialect: self.dialect, ..registration }.for_task(task.id);
+        let replaced = engine.store.webhooks.get(&task, &registration.config.id).await?;
+        let make = |log: &Log| {
+            // New credentials for the same webhook lose none of what it is still owed.
+            let delivered = replaced.as_ref().map_or(log.seq(), |old| old.delivered);
+            Webhook::new(&registration, log, delivered, engine.now())
+        };
+        let count_and_change = |draft: &mut Draft| {
+            if replaced.is_none() {
+                draft.count_webhook()?;
+            }
+            change(draft)
+        };
+        engine.update_with(log, Some(ExtraWrite::Webhook(&make)), count_and_change).await?;
+        if replaced.is_some() {
+            engine.wake(Job::Deliver(task)).await;
+        }
+        Ok(registration.config)
+    }
+
+    async fn task_for_push(&mut self, id: &str) -> Result<Log, Error> {
+        webhook::ensure_enabled(&self.request.caller.peer.settings.webhooks)?;
+        self.task(id).await
+    }
+}

@@ -1,0 +1,53 @@
+//! GetTask, CancelTask and SubscribeToTask.
+
+use domain::limits::KEEP_ALIVE;
+use domain::{CancelOutcome, Refusal};
+use protocol::{Error, ErrorKind, TaskQuery};
+
+use super::wait::ClosesAt;
+use super::{Handler, Outcome, Reply};
+use crate::follow::{CANCEL_WAIT, cancel_has_outcome};
+use crate::{Interest, UpdateError};
+
+impl Handler {
+    pub(super) async fn get(&mut self, query: &TaskQuery) -> Result<Reply, Error> {
+        let log = self.task(&query.id).await?;
+        self.engine().wake_if_overdue(&log.head).await;
+        Ok(Reply::Task(log.view(self.view_options(query.history_length))))
+    }
+
+    pub(super) async fn cancel(&mut self, query: &TaskQuery) -> Result<Outcome, Error> {
+        let log = self.task(&query.id).await?;
+        let (request, view) = (&self.request, self.view_options(None));
+        let has_ended = || ErrorKind::TaskNotCancelable.because("The task has already ended");
+        // Until the first byte is due, the reply can still be a refusal.
+        let deadline = request.within_limit(request.received + KEEP_ALIVE);
+        let follower = request.follower(log, Interest::Outcome);
+        let log = match follower.cancel(&request.caller.config, deadline).await {
+            Err(UpdateError::Refused(Refusal::Ended)) => return Err(has_ended()),
+            outcome => outcome?,
+        };
+        match log.head.cancel_outcome() {
+            CancelOutcome::Canceled => Ok(Reply::Task(log.view(view)).into()),
+            CancelOutcome::EndedOtherwise => Err(has_ended()),
+            CancelOutcome::Declined => Err(Refusal::Unstoppable.into()),
+            CancelOutcome::Pending => {
+                let wait = request.clone().wait(log, CANCEL_WAIT, cancel_has_outcome);
+                Ok(Outcome::Later(Box::pin(async move { Reply::Task(wait.await.view(view)) })))
+            }
+        }
+    }
+
+    pub(super) async fn subscribe(&mut self, query: &TaskQuery) -> Result<Outcome, Error> {
+        let log = self.task(&query.id).await?;
+        let resumes_after = self.request.options.resumes_after.clone()?;
+        if resumes_after.is_some_and(|seq| seq > log.seq()) {
+            return Err(Error::invalid("Last-Event-ID", "the task has no such event"));
+        }
+        let has_missed_some = resumes_after.is_some_and(|seq| log.has_status_after(seq));
+        if log.head.state.is_terminal() && !has_missed_some {
+            return Err(Refusal::Ended.into());
+        }
+        Ok(self.open_stream().await?.stream(log, self.view_options(None), ClosesAt::End))
+    }
+}

@@ -1,0 +1,191 @@
+//! How the worker calls an agent. A backend knows nothing of the store or of the peer's dialect.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use domain::approval::Resolution;
+use domain::config::BackendConfig;
+use domain::history::ChatMessage;
+use domain::prompt::Prompt;
+use domain::run::RunEvent;
+use domain::token::Token;
+use domain::{ContextId, Failure, Head, Owner, Seq, TaskId};
+use futures_util::future::BoxFuture;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use protocol::{Json, Message, Metadata, Part};
+use serde_json::json;
+
+/// Nothing happens until the stream is polled, and dropping it hangs up.
+pub type RunEvents = BoxStream<'static, RunEvent>;
+
+/// Makes the backend that a configuration names.
+pub trait Backends: Send + Sync {
+    /// This calls nothing yet.
+    fn open(
+        &self,
+        config: &BackendConfig,
+        credentials: &Credentials,
+        caller: Caller,
+    ) -> Arc<dyn Backend>;
+}
+
+/// One task's use of one framework. Its [`domain::abilities`] say which methods it needs.
+pub trait Backend: Send + Sync {
+    /// Starts a run, and follows it.
+    fn start(self: Arc<Self>, turn: Turn) -> RunEvents;
+
+    /// Follows a run that another worker started. `pause` is the handle of the one it is in.
+    fn rejoin(self: Arc<Self>, _run: String, _pause: Option<String>) -> RunEvents {
+        stream::iter([RunEvent::lost("This agent's runs cannot be rejoined.")]).boxed()
+    }
+
+    /// Answers a pause, and follows the run from there.
+    fn resume(self: Arc<Self>, _resumption: Resumption) -> RunEvents {
+        stream::iter([RunEvent::lost("This agent's runs cannot be resumed.")]).boxed()
+    }
+
+    /// Asks for a stop, and follows the run to its end, whichever that is. `run` is unset if its
+    /// id never arrived, which only a backend with `stops_without_id` is asked to bear.
+    fn stop(self: Arc<Self>, _run: Option<String>) -> RunEvents {
+        stream::iter([RunEvent::Unstoppable]).boxed()
+    }
+
+    /// Checks the address and the key without starting a run. The error is for the operator.
+    fn probe(&self) -> BoxFuture<'_, Result<(), Failure>>;
+}
+
+/// Whose work it is.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub owner: Owner,
+    pub task: TaskId,
+    pub context: ContextId,
+    /// What a backend keys its conversations by. See [`Owner::session`].
+    pub session: String,
+    /// The gateways that the message passed before this one.
+    pub hops: u8,
+    pub traceparent: Option<String>,
+}
+
+impl Caller {
+    pub(crate) fn of(task: &Head) -> Self {
+        Self {
+            owner: task.owner.clone(),
+            task: task.id,
+            context: task.context.clone(),
+            session: task.session(),
+            hops: task.origin.hops,
+            traceparent: task.origin.traceparent.clone(),
+        }
+    }
+
+    /// For a call that no peer made: a probe, or a message from the command line.
+    pub fn of_operator(task: TaskId, context: ContextId) -> Self {
+        let peer = "operator".parse().expect("it is a valid name");
+        let owner = Owner { tenant: Default::default(), peer, epoch: Default::default() };
+        Self { owner, task, session: context.to_string(), context, hops: 0, traceparent: None }
+    }
+
+    /// Who is calling, as the token proves.
+    pub fn identity(&self) -> Json {
+        let Self { owner: Owner { tenant, peer, .. }, task, context, .. } = self;
+        Json::of(&json!({ "tenant": tenant, "peer": peer, "taskId": task, "contextId": context }))
+    }
+}
+
+/// One message for an agent, with all that goes with it.
+#[derive(Clone, Debug)]
+pub struct Turn {
+    pub message: Message,
+    pub request_metadata: Metadata,
+    pub prompt: Prompt,
+    /// Earlier messages, if the backend needs them.
+    pub history: Vec<ChatMessage>,
+    /// The backend's own id for the conversation, from an earlier [`RunEvent::Context`].
+    pub context: Option<String>,
+    /// No task came before this one in its session.
+    pub opens_context: bool,
+    /// Differs between the calls of one task.
+    pub seq: Seq,
+}
+
+/// The reply to a pause.
+#[derive(Debug)]
+pub struct Resumption {
+    pub run: String,
+    pub handle: String,
+    /// Unset when `turn` answers a question.
+    pub decided: Option<Decided>,
+    pub turn: Turn,
+}
+
+/// A request for approval, and how it ended.
+#[derive(Debug)]
+pub struct Decided {
+    pub request: Vec<Part>,
+    pub resolution: Resolution,
+}
+
+impl Resumption {
+    pub fn resolution(&self) -> Option<Resolution> {
+        self.decided.as_ref().map(|decided| decided.resolution)
+    }
+}
+
+impl Turn {
+    /// A message with nothing before it and nothing beside it.
+    pub fn of(message: Message, takes: domain::abilities::Files) -> Self {
+        Self {
+            prompt: Prompt::new(&message, takes),
+            message,
+            request_metadata: Metadata::new(),
+            history: Vec::new(),
+            context: None,
+            opens_context: false,
+            seq: 0,
+        }
+    }
+
+    /// The parts for a backend that takes them as they are.
+    pub fn parts(&self) -> Vec<Part> {
+        if self.prompt.is_whole() {
+            return self.message.parts.clone();
+        }
+        [Part::text(&self.prompt.text)].into_iter().chain(self.prompt.files.clone()).collect()
+    }
+
+    /// What the peer wrote as metadata. None of it is vouched for.
+    pub fn metadata(&self) -> Json {
+        let both = [("message", &self.message.metadata), ("request", &self.request_metadata)];
+        Json::of(&BTreeMap::from(both))
+    }
+}
+
+/// An agent's key and extra headers, as read from their secrets.
+#[derive(Clone, Default)]
+pub struct Credentials {
+    pub key: Option<Token>,
+    pub headers: BTreeMap<String, Token>,
+}
+
+impl Credentials {
+    /// Whatever a backend could echo that must not be stored or shown, longest first.
+    pub fn secrets(&self, backend: &BackendConfig) -> Vec<String> {
+        // A shorter one would match ordinary words, and is no secret.
+        const SHORTEST: usize = 6;
+        let own = self.key.iter().chain(self.headers.values()).map(Token::reveal);
+        // The token alone, from `Bearer TOKEN`.
+        let own = own.flat_map(|it| [it, it.rsplit(' ').next().unwrap_or(it)]).map(str::to_owned);
+        let query = backend.url().into_iter().flat_map(url::Url::query_pairs);
+        let plain = own.chain(query.filter(|it| it.0 != "api-version").map(|it| it.1.into_owned()));
+        let spellings = plain.filter(|secret| secret.len() >= SHORTEST).flat_map(|secret| {
+            let in_json = Json::of(&secret).as_str().trim_matches('"').to_owned();
+            let in_url = url::form_urlencoded::byte_serialize(secret.as_bytes()).collect();
+            [in_url, in_json.replace('/', "\\/"), in_json, secret]
+        });
+        let mut secrets: Vec<String> = spellings.collect();
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        secrets.dedup();
+        secrets
+    }
+}

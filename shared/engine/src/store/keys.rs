@@ -1,0 +1,105 @@
+//! Where each thing lives in the table. The template's IAM policies rely on these prefixes.
+
+use domain::{AgentId, ContextId, Owner, PeerName, Seq, TaskId, TaskKey, Tenant};
+
+use crate::ports::table::ItemKey;
+
+/// Enough for the due index to take 10,000 tasks a second at 1,000 writes a second per key.
+const DUE_SHARDS: u8 = 64;
+/// Tasks that wait for a decision have a shard to themselves, which is also how they are listed.
+pub(crate) const APPROVAL_SHARD: &str = "approval";
+/// Sorts after a task's entries, so that one query reads the new ones and then the head.
+pub(crate) const HEAD: &str = "head";
+pub(crate) const WEBHOOK: &str = "push/";
+pub(crate) const CONFIGS: &str = "config";
+
+fn key(pk: String, sk: impl ToString) -> ItemKey {
+    ItemKey { pk, sk: sk.to_string() }
+}
+
+pub(crate) fn due_shard(task: TaskId) -> String {
+    task.shard(DUE_SHARDS).to_string()
+}
+
+pub(crate) fn due_shards() -> impl Iterator<Item = String> {
+    (0..DUE_SHARDS).map(|shard| shard.to_string()).chain([APPROVAL_SHARD.to_owned()])
+}
+
+pub(crate) fn task(task: &TaskKey) -> String {
+    format!("task/{}/{}", task.tenant, task.id)
+}
+
+pub(crate) fn task_of(key: &ItemKey) -> Option<TaskKey> {
+    let (tenant, id) = key.pk.strip_prefix("task/")?.split_once('/')?;
+    Some(TaskKey { tenant: tenant.parse().ok()?, id: id.parse().ok()? })
+}
+
+pub(crate) fn head(of: &TaskKey) -> ItemKey {
+    key(task(of), HEAD)
+}
+
+/// The batch of entries that starts at `seq`.
+pub(crate) fn batch(of: &TaskKey, seq: Seq) -> ItemKey {
+    key(task(of), format_args!("e/{seq:010}"))
+}
+
+pub(crate) fn webhook(of: &TaskKey, id: &str) -> ItemKey {
+    key(task(of), format_args!("{WEBHOOK}{}", &domain::digest(id)[..32]))
+}
+
+pub(crate) fn context_queue(owner: &Owner, context: &ContextId) -> ItemKey {
+    key(format!("context/{owner}/{context}"), "line")
+}
+
+pub(crate) fn agent_queue(tenant: &Tenant, agent: &AgentId) -> ItemKey {
+    key(format!("agent/{tenant}/{agent}"), "line")
+}
+
+pub(crate) fn fingerprint(owner: &Owner, fingerprint: &str) -> ItemKey {
+    key(format!("sent/{owner}/{fingerprint}"), "task")
+}
+
+pub(crate) fn history(tenant: &Tenant, session: &str) -> String {
+    format!("history/{tenant}/{session}")
+}
+
+pub(crate) fn request_window(owner: &Owner) -> ItemKey {
+    key(format!("rate/{owner}"), "window")
+}
+
+pub(crate) fn poll_window(owner: &Owner) -> ItemKey {
+    key(format!("rate/{owner}"), "polls")
+}
+
+pub(crate) fn waits(owner: &Owner) -> ItemKey {
+    key(format!("waits/{owner}"), "open")
+}
+
+/// All tenants share a partition, so that they can be listed.
+pub(crate) fn config(tenant: &Tenant) -> ItemKey {
+    key(CONFIGS.to_owned(), tenant)
+}
+
+pub(crate) fn retired_keys(tenant: &Tenant) -> ItemKey {
+    key(format!("retired/{tenant}"), "keys")
+}
+
+pub(crate) fn peers(tenant: &Tenant) -> String {
+    format!("peers/{tenant}")
+}
+
+pub(crate) fn peer(tenant: &Tenant, peer: &PeerName) -> ItemKey {
+    key(peers(tenant), peer)
+}
+
+pub(crate) fn tokens(tenant: &Tenant) -> String {
+    format!("tokens/{tenant}")
+}
+
+pub(crate) fn token(tenant: &Tenant, digest: &str) -> ItemKey {
+    key(tokens(tenant), digest)
+}
+
+pub(crate) fn rescan_cursor(tenant: &Tenant) -> ItemKey {
+    key(tokens(tenant), "rescan")
+}

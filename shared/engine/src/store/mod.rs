@@ -1,0 +1,95 @@
+//! What the gateway keeps, as items of one [`Table`].
+//!
+//! The store reads no clock, wakes nobody and tries nothing twice. The [`crate::Engine`] does that.
+
+mod batch;
+mod configs;
+mod keys;
+mod listing;
+mod peers;
+mod queues;
+mod quotas;
+pub(crate) mod record;
+mod sessions;
+mod tasks;
+mod webhooks;
+
+use std::sync::Arc;
+
+use domain::{Time, WriteId};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use self::configs::Configs;
+pub(crate) use self::keys::due_shards;
+pub use self::listing::{Filter, Listed, Listings};
+pub use self::peers::Peers;
+pub use self::queues::{Position, Queues};
+pub(crate) use self::quotas::{Allowance, Quotas, WaitSlot};
+pub use self::record::Stored;
+pub use self::sessions::Sessions;
+pub use self::tasks::Tasks;
+pub(crate) use self::tasks::{Attempt, Earlier, ExtraWrite, Tail};
+pub use self::webhooks::{StoredWebhook, Webhooks};
+use crate::ServiceError;
+use crate::ports::table::{Condition, Item, ItemKey, Write};
+use crate::ports::{Random, Table};
+
+/// The table, split by what it keeps.
+pub struct Store {
+    pub tasks: Tasks,
+    pub listings: Listings,
+    pub queues: Queues,
+    pub sessions: Sessions,
+    pub webhooks: Webhooks,
+    pub peers: Peers,
+    pub(crate) quotas: Quotas,
+    pub configs: Configs,
+}
+
+impl Store {
+    pub(crate) fn new(table: Arc<dyn Table>, random: Arc<dyn Random>) -> Self {
+        let items = Items { table, random };
+        Self {
+            tasks: Tasks(items.clone()),
+            listings: Listings(items.clone()),
+            queues: Queues(items.clone()),
+            sessions: Sessions(items.clone()),
+            webhooks: Webhooks(items.clone()),
+            peers: Peers(items.clone()),
+            quotas: Quotas(items.clone()),
+            configs: Configs(items),
+        }
+    }
+}
+
+/// What every part of the store works with: the table, and ids for its writes.
+#[derive(Clone)]
+struct Items {
+    table: Arc<dyn Table>,
+    random: Arc<dyn Random>,
+}
+
+impl Items {
+    fn write_id(&self) -> WriteId {
+        WriteId(self.random.id())
+    }
+
+    async fn read<T: DeserializeOwned>(&self, key: &ItemKey) -> Result<Option<T>, ServiceError> {
+        self.table.get(key).await?.map(|item| item.parse()).transpose()
+    }
+
+    async fn overwrite(
+        &self,
+        key: ItemKey,
+        value: &impl Serialize,
+        expires: Option<Time>,
+    ) -> Result<(), ServiceError> {
+        let item = Item::new(key, self.write_id(), value, expires);
+        self.table.write(vec![Write::put(item, Condition::None)]).await
+    }
+
+    async fn delete(&self, key: ItemKey) -> Result<(), ServiceError> {
+        self.table.write(vec![Write::Delete(key, Condition::None)]).await
+    }
+}

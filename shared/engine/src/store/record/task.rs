@@ -1,0 +1,294 @@
+//! The records of a task's head, its entries and its webhooks.
+
+use domain::approval::{ApprovalEvent, Decider, Decision};
+use domain::output::Chunk;
+use domain::webhook::Webhook;
+use domain::{
+    AgentId, Cause, ContextId, Entry, Epoch, Head, Lease, Log, LogEvent, Origin, Owner, Pause,
+    PauseKind, PauseReply, PeerName, Phase, ReplyKind, Seq, TaskId, Tenant, Time, WorkerId,
+    WriteId,
+};
+use protocol::{Artifact, Dialect, Message, Metadata, Part, PushConfig, State};
+use serde::{Deserialize, Serialize};
+
+use super::{is_default, records};
+use crate::store::record;
+
+records! {
+    Log => LogRecord,
+    Head => HeadRecord,
+    Owner => OwnerRecord,
+    Origin => OriginRecord,
+    Phase => PhaseRecord,
+    Lease => LeaseRecord,
+    Pause => PauseRecord,
+    PauseKind => PauseKindRecord,
+    PauseReply => PauseReplyRecord,
+    ReplyKind => ReplyKindRecord,
+    Entry => EntryRecord,
+    LogEvent => EventRecord,
+    Chunk => ChunkRecord,
+    Cause => CauseRecord,
+    ApprovalEvent => ApprovalRecord,
+    Decision => DecisionRecord,
+    Decider => DeciderRecord,
+    Webhook => WebhookRecord,
+}
+
+/// Not in the table, but in a job, which a newer worker may get from an older ingress.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Log")]
+struct LogRecord {
+    #[serde(rename = "task", with = "record")]
+    head: Head,
+    #[serde(rename = "stamp")]
+    write: WriteId,
+    #[serde(with = "record")]
+    entries: Vec<Entry>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Head", rename_all = "camelCase")]
+struct HeadRecord {
+    id: TaskId,
+    #[serde(with = "record")]
+    owner: Owner,
+    #[serde(with = "record")]
+    context: ContextId,
+    #[serde(with = "record")]
+    agent: AgentId,
+    #[serde(with = "record")]
+    origin: Origin,
+    version: u64,
+    seq: Seq,
+    #[serde(with = "record")]
+    state: State,
+    #[serde(with = "record")]
+    status_at: Time,
+    #[serde(default, skip_serializing_if = "is_default")]
+    status_seq: Option<Seq>,
+    #[serde(with = "record")]
+    created: Time,
+    #[serde(with = "record")]
+    ends_by: Time,
+    retention_ms: u64,
+    timeout_ms: u64,
+    #[serde(with = "record")]
+    phase: Phase,
+    #[serde(with = "record")]
+    wake_at: Time,
+    #[serde(with = "record", default, skip_serializing_if = "is_default")]
+    lease: Option<Lease>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    run: Option<String>,
+    #[serde(with = "record", default, skip_serializing_if = "is_default")]
+    run_deadline: Option<Time>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    attempts: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    claims: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    cancel_requested: bool,
+    #[serde(rename = "hasTurn", default, skip_serializing_if = "is_default")]
+    is_first_in_context: bool,
+    #[serde(rename = "inAgentLine", default, skip_serializing_if = "is_default")]
+    in_agent_queue: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    webhooks: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Owner")]
+struct OwnerRecord {
+    #[serde(with = "record")]
+    tenant: Tenant,
+    #[serde(with = "record")]
+    peer: PeerName,
+    epoch: Epoch,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Origin", rename_all = "camelCase")]
+struct OriginRecord {
+    #[serde(default)]
+    revision: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    streamed: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    keeps_history: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    opens_context: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    slash_in_v1: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    accepts_only_json: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    hops: u8,
+    #[serde(default, skip_serializing_if = "is_default")]
+    traceparent: Option<String>,
+    #[serde(rename = "alone", default, skip_serializing_if = "is_default")]
+    joined_alone: Option<WriteId>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Phase", rename_all = "camelCase")]
+enum PhaseRecord {
+    Ready(#[serde(with = "record")] Option<PauseReply>),
+    Calling(#[serde(with = "record")] Option<PauseReply>),
+    Running,
+    Paused(#[serde(with = "record")] Pause),
+    Stopping,
+    Settled,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Lease")]
+struct LeaseRecord {
+    worker: WorkerId,
+    #[serde(with = "record")]
+    until: Time,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Pause")]
+struct PauseRecord {
+    #[serde(with = "record")]
+    kind: PauseKind,
+    #[serde(rename = "token")]
+    handle: String,
+    live: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "PauseKind", rename_all = "camelCase")]
+enum PauseKindRecord {
+    Question,
+    Approval {
+        id: String,
+        #[serde(with = "record")]
+        deadline: Time,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "PauseReply")]
+struct PauseReplyRecord {
+    #[serde(with = "record")]
+    pause: Pause,
+    #[serde(rename = "answer", with = "record")]
+    kind: ReplyKind,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ReplyKind", rename_all = "camelCase")]
+enum ReplyKindRecord {
+    Message,
+    Decision(#[serde(with = "record")] Decision),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Entry", rename_all = "camelCase")]
+struct EntryRecord {
+    #[serde(with = "record")]
+    at: Time,
+    #[serde(with = "record")]
+    event: LogEvent,
+    #[serde(with = "record", default, skip_serializing_if = "is_default")]
+    request_metadata: Metadata,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "LogEvent", rename_all = "camelCase")]
+enum EventRecord {
+    Message(#[serde(with = "record")] Message),
+    Notes(#[serde(with = "record")] Metadata),
+    Status {
+        #[serde(with = "record")]
+        state: State,
+        #[serde(with = "record", default, skip_serializing_if = "is_default")]
+        parts: Vec<Part>,
+        #[serde(with = "record", default, skip_serializing_if = "is_default")]
+        cause: Option<Box<Cause>>,
+    },
+    Output(#[serde(with = "record")] Chunk),
+    Approval(#[serde(with = "record")] ApprovalEvent),
+    Fence(String),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Chunk")]
+struct ChunkRecord {
+    #[serde(with = "record")]
+    artifact: Artifact,
+    append: bool,
+    last: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    inner: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Cause")]
+struct CauseRecord {
+    #[serde(default, skip_serializing_if = "is_default")]
+    status: Option<u16>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    code: Option<String>,
+    message: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ApprovalEvent", rename_all = "camelCase")]
+enum ApprovalRecord {
+    Asked {
+        id: String,
+        #[serde(with = "record")]
+        parts: Vec<Part>,
+        #[serde(with = "record")]
+        deadline: Time,
+    },
+    Decided {
+        id: String,
+        #[serde(with = "record")]
+        decision: Decision,
+        #[serde(with = "record")]
+        by: Decider,
+        #[serde(default, skip_serializing_if = "is_default")]
+        expired: bool,
+    },
+    Lapsed {
+        id: String,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Decision", rename_all = "camelCase")]
+enum DecisionRecord {
+    Approve,
+    Deny,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Decider", rename_all = "camelCase")]
+enum DeciderRecord {
+    Operator(String),
+    Peer(#[serde(with = "record")] PeerName),
+    Deadline,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Webhook", rename_all = "camelCase")]
+struct WebhookRecord {
+    #[serde(with = "record")]
+    config: PushConfig,
+    #[serde(with = "record")]
+    dialect: Dialect,
+    #[serde(default, skip_serializing_if = "is_default")]
+    asks_for_tokens: bool,
+    delivered: Seq,
+    failures: u32,
+    #[serde(with = "record")]
+    lease: Option<Lease>,
+    #[serde(with = "record")]
+    wake_at: Option<Time>,
+    given_up: bool,
+}

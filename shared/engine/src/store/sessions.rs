@@ -1,0 +1,94 @@
+//! What is kept of a session between its tasks: one item per completed turn, and one for each
+//! [`SessionChange`].
+
+use std::time::Duration;
+
+use domain::history::{self, Session, SessionChange};
+use domain::limits::HISTORY_BYTES;
+use domain::text::cut;
+use domain::{Draft, Head, Log, Time, WriteId};
+
+use super::{Items, keys};
+use crate::ServiceError;
+use crate::ports::table::{BODY_BYTES, Condition, Item, ItemKey, Range, Write};
+
+/// These sort after the turns, so that one query backward reads them and the newest turns.
+const CONTEXT: &str = "~context";
+const FORGOTTEN: &str = "~forgotten";
+const UNSTOPPED_RUN: &str = "~run";
+const THIRTY_DAYS: Duration = Duration::from_secs(30 * 86_400);
+
+fn key(task: &Head, sk: impl ToString) -> ItemKey {
+    ItemKey { pk: keys::history(&task.owner.tenant, &task.session()), sk: sk.to_string() }
+}
+
+pub(super) fn turn(log: &Log, completed: &Draft, write: WriteId) -> Write {
+    let task = &completed.head;
+    let key = key(task, format_args!("{:015}/{}", task.status_at.0, task.id));
+    let mut messages = history::of_completed(log, &completed.entries);
+    loop {
+        let item = Item::new(key.clone(), write, &messages, Some(task.visible_until()));
+        if item.body.len() <= BODY_BYTES {
+            return Write::put(item, Condition::None);
+        }
+        // Control characters take six bytes each in JSON.
+        for message in &mut messages {
+            message.content = cut(&message.content, message.content.len() / 2).to_owned();
+        }
+    }
+}
+
+pub(super) fn change(task: &Head, change: &SessionChange, write: WriteId) -> Write {
+    let put = |sk, value, expires| {
+        Write::put(Item::new(key(task, sk), write, value, Some(expires)), Condition::None)
+    };
+    match change {
+        SessionChange::Context(id) => put(CONTEXT, id, task.kept_until()),
+        SessionChange::ForgetUpTo(turn) => put(FORGOTTEN, turn, task.kept_until()),
+        // That run may hold the session long after its task is gone.
+        SessionChange::UnstoppedRun(Some(run)) => {
+            put(UNSTOPPED_RUN, run, task.kept_until() + THIRTY_DAYS)
+        }
+        SessionChange::UnstoppedRun(None) => {
+            Write::Delete(key(task, UNSTOPPED_RUN), Condition::None)
+        }
+    }
+}
+
+/// The sessions of all peers, agents and contexts. They are written with a task's commit.
+pub struct Sessions(pub(super) Items);
+
+impl Sessions {
+    /// The task's session as earlier tasks left it, with at most `turns` of history.
+    pub async fn of(&self, task: &Head, turns: usize, now: Time) -> Result<Session, ServiceError> {
+        let mut range =
+            Range { to: UNSTOPPED_RUN.to_owned(), ..Range::whole(key(task, CONTEXT).pk) };
+        if turns == 0 {
+            range.from = CONTEXT.to_owned();
+        }
+        let items =
+            self.0.table.range(&Range { backward: true, limit: Some(turns + 3), ..range }).await?;
+        let (mut session, mut newest, mut forgotten) =
+            (Session::default(), Vec::new(), String::new());
+        for item in items.iter().filter(|item| item.expires.is_some_and(|expiry| now < expiry)) {
+            match item.key.sk.as_str() {
+                CONTEXT => session.context = item.parse()?,
+                FORGOTTEN => forgotten = item.parse()?,
+                UNSTOPPED_RUN => session.unstopped_run = item.parse()?,
+                turn if turn > forgotten.as_str() && newest.len() < turns => newest.push(item),
+                _ => {}
+            }
+        }
+        let size = |turn: &&Item| turn.body.len();
+        let (half, mut kept) = (newest.iter().map(size).sum::<usize>().min(HISTORY_BYTES) / 2, 0);
+        let halfway = newest.iter().find(|turn| {
+            kept += size(turn);
+            kept > half
+        });
+        session.halfway = halfway.map(|turn| turn.key.sk.clone());
+        for turn in newest.iter().rev() {
+            session.history.append(&mut turn.parse()?);
+        }
+        Ok(session)
+    }
+}

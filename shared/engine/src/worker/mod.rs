@@ -1,0 +1,115 @@
+//! The worker: takes a [`Job`], and runs a task or calls its webhooks.
+
+mod queues;
+mod runner;
+mod webhooks;
+
+use domain::config::Agent;
+use domain::limits::LEASE;
+use domain::token::Token;
+use domain::{AgentId, ContextId, TaskId, Tenant, Time};
+use serde::{Deserialize, Serialize};
+use tracing::Instrument;
+use tracing::field::Empty;
+
+use crate::cache::Cache;
+use crate::config::Reading;
+use crate::ports::{Caller, Credentials, Job, Ports, WorkerPorts, key_secret};
+use crate::{Engine, Freshness, ServiceError, UpdateError};
+
+/// What a job returns. Only [`Job::Probe`] can have a problem to report.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct JobReport {
+    pub problem: Option<String>,
+}
+
+/// Takes any number of jobs, also at once.
+pub struct Worker {
+    pub engine: Engine,
+    ports: WorkerPorts,
+    /// Backends' keys, by the names of their secrets.
+    keys: Cache<String, Reading<Token>>,
+}
+
+impl Worker {
+    pub fn new(engine_ports: Ports, ports: WorkerPorts) -> Self {
+        // A worker that gives up on a write loses a run, so it tries for as long as its lease.
+        let engine = Engine { retry_for: LEASE, ..Engine::new(engine_ports) };
+        Self { engine, ports, keys: Cache::default() }
+    }
+
+    /// `deadline` is when the invocation is cut off, and `request` its id for the logs.
+    pub async fn handle(
+        &self,
+        job: Job,
+        deadline: Time,
+        request: &str,
+    ) -> Result<JobReport, ServiceError> {
+        let span = match &job {
+            Job::Run { task, .. } | Job::Deliver(task) => {
+                tracing::info_span!("job", request, tenant = %task.tenant, task = %task.id, peer = Empty)
+            }
+            Job::Probe { tenant, .. } => tracing::info_span!("probe", request, %tenant),
+        };
+        let work = async {
+            match job {
+                Job::Run { task, fresh } => match self.run(&task, fresh, deadline).await {
+                    // Another worker has the task now.
+                    Ok(()) | Err(UpdateError::Refused(_)) => {}
+                    Err(UpdateError::Service(error)) => return Err(error),
+                },
+                Job::Deliver(task) => self.deliver(&task, deadline).await?,
+                Job::Probe { tenant, agent } => {
+                    return Ok(JobReport { problem: self.probe(&tenant, &agent).await? });
+                }
+            }
+            Ok(JobReport::default())
+        };
+        work.instrument(span).await
+    }
+
+    /// What is wrong with an agent's address or key, if anything.
+    async fn probe(&self, tenant: &Tenant, id: &AgentId) -> Result<Option<String>, ServiceError> {
+        let config = self.engine.config(tenant, Freshness::Current).await?;
+        let Some(agent) = config.as_ref().and_then(|config| config.agents.get(id)) else {
+            return Ok(Some("the worker does not know this agent".to_owned()));
+        };
+        let credentials = match self.credentials(tenant, agent, Freshness::Current).await {
+            Ok(credentials) => credentials,
+            Err(error) => return Ok(Some(error.to_string())),
+        };
+        let random = self.engine.random();
+        let caller = Caller::of_operator(TaskId::generated(random), ContextId::generated(random));
+        let backend = self.ports.backends.open(&agent.backend, &credentials, caller);
+        let secrets = credentials.secrets(&agent.backend);
+        Ok(backend.probe().await.err().map(|failure| failure.redacted(&secrets).to_string()))
+    }
+
+    async fn credentials(
+        &self,
+        tenant: &Tenant,
+        agent: &Agent,
+        freshness: Freshness,
+    ) -> Result<Credentials, ServiceError> {
+        let read = async |name: &Option<String>| match name {
+            Some(name) => self.key(key_secret(tenant, name), freshness).await.map(Some),
+            None => Ok(None),
+        };
+        let (key, headers) = tokio::try_join!(biased; read(&agent.key), read(&agent.headers))?;
+        let headers = headers.map(|json| serde_json::from_str(json.reveal())).transpose()?;
+        Ok(Credentials { key, headers: headers.unwrap_or_default() })
+    }
+
+    async fn key(&self, secret: String, freshness: Freshness) -> Result<Token, ServiceError> {
+        let now = self.engine.now();
+        if let Some(key) = self.keys.get(&secret).and_then(|it| it.usable(freshness, now)) {
+            return Ok(key);
+        }
+        let missing =
+            || ServiceError::unavailable(format!("the secret {secret} is missing; run `apply`"));
+        let key = Token::new(&self.engine.ports.secrets.get(&secret).await?.ok_or_else(missing)?);
+        let revision = if let Freshness::AtLeast(revision) = freshness { revision } else { 0 };
+        self.keys.insert(secret, Reading { value: key.clone(), at: now, revision });
+        Ok(key)
+    }
+}

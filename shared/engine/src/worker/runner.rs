@@ -1,0 +1,462 @@
+//! Runs one task: asks [`next_step`] what to do, does it, and asks again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use domain::abilities::StopMethod;
+use domain::approval::Decider;
+use domain::history::{self, Session, SessionChange};
+use domain::limits::OUTPUT_BYTES;
+use domain::prompt::Prompt;
+use domain::run::RunEvent;
+use domain::step::{Connection, Step, WorkerState, next_step};
+use domain::{
+    Cause, Draft, Ending, Failure, Head, Log, LogEvent, Phase, Refusal, ReplyKind, TaskKey, Time,
+    WorkerId,
+};
+use futures_util::{StreamExt, stream};
+use protocol::State;
+
+use super::Worker;
+use crate::ports::{
+    Backend, Caller, Credentials, Decided, Job, Metric, Resumption, RunEvents, Turn,
+};
+use crate::store::ExtraWrite;
+use crate::{Engine, Freshness, ServiceError, UpdateError};
+
+/// How long a start waits for the stop of a run that an earlier task left behind.
+const LEFTOVER_STOP_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl Worker {
+    pub(super) async fn run(
+        &self,
+        key: &TaskKey,
+        fresh: Option<Box<Log>>,
+        deadline: Time,
+    ) -> Result<(), UpdateError> {
+        let engine = &self.engine;
+        let log = if let Some(log) = fresh { Some(*log) } else { engine.load(key).await? };
+        let Some(mut log) = log.filter(|log| log.head.may_be_claimed(engine.now())) else {
+            return Ok(());
+        };
+        tracing::Span::current().record("peer", log.head.owner.peer.as_str());
+        let config =
+            engine.config(&key.tenant, Freshness::AtLeast(log.head.origin.revision)).await?;
+        let Some((agent, revision)) =
+            config.as_ref().and_then(|it| Some((it.agents.get(&log.head.agent)?, it.revision)))
+        else {
+            return abandon(engine, &mut log, "The agent is no longer configured.").await;
+        };
+        let runner = Runner {
+            worker: self,
+            engine,
+            log,
+            state: WorkerState::new(agent),
+            revision,
+            deadline,
+            credentials: Credentials::default(),
+            backend: None,
+            events: None,
+        };
+        runner.run().await
+    }
+}
+
+/// One worker's time with one task.
+struct Runner<'a> {
+    worker: &'a Worker,
+    engine: &'a Engine,
+    log: Log,
+    state: WorkerState<'a>,
+    /// Of the configuration that the agent is from.
+    revision: u64,
+    /// When the invocation is cut off.
+    deadline: Time,
+    /// Read with the claim.
+    credentials: Credentials,
+    backend: Option<Arc<dyn Backend>>,
+    /// What the backend is saying. Dropping it hangs up.
+    events: Option<RunEvents>,
+}
+
+impl Runner<'_> {
+    async fn run(mut self) -> Result<(), UpdateError> {
+        let mut event = None;
+        loop {
+            let step = next_step(&self.log, &self.state, event.take(), self.engine.now());
+            if step == Step::Leave {
+                return Ok(());
+            }
+            let version = self.log.head.version;
+            match self.carry_out(step).await {
+                Ok(next) => event = next,
+                // The task changed between the look and the claim, so look again.
+                Err(UpdateError::Refused(_))
+                    if self.state.id.is_none() && self.log.head.version > version => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Returns an event that the next step is to handle, if there is one.
+    async fn carry_out(&mut self, step: Step) -> Result<Option<RunEvent>, UpdateError> {
+        let (now, abilities) = (self.engine.now(), self.state.abilities);
+        match step {
+            Step::Leave | Step::Ignore => {}
+            Step::Claim => self.claim().await?,
+            Step::ClaimIfFirst => {
+                match self.engine.is_first(&mut self.log, self.state.agent).await? {
+                    true => self.claim().await?,
+                    false => {
+                        self.engine.update(&mut self.log, Draft::wait_in_queue).await?;
+                        self.state.is_queued = true;
+                    }
+                }
+            }
+            Step::Abandon(reason) => abandon(self.engine, &mut self.log, reason).await?,
+
+            Step::RecordIntent => {
+                if self.commit(|draft| draft.begin_call().is_ok()).await? {
+                    self.state.connection = Connection::AboutToCall;
+                }
+            }
+            Step::Call => {
+                self.events = self.call();
+                self.state.connection = Connection::Following { since: now };
+            }
+            Step::Rejoin => {
+                let run = self.log.head.run.clone().unwrap_or_default();
+                let pause = self.log.head.pause().map(|pause| pause.handle.clone());
+                self.events = Some(self.backend().rejoin(run, pause));
+                self.state.connection = Connection::Following { since: now };
+            }
+            Step::Stop => {
+                self.events = Some(self.backend().stop(self.log.head.run.clone()));
+                self.state.connection = Connection::Stopping { since: now };
+            }
+            Step::Listen { until } => return Ok(self.listen(until - now).await),
+
+            Step::RenewLease => self.commit(Draft::renew).await?,
+            Step::StoreOutput => {
+                let output = self.state.take_due_output(now);
+                self.commit_with(output, |_| {}).await?;
+            }
+            Step::RefreshTask => {
+                if let Err(error) = self.engine.refresh(&mut self.log).await {
+                    tracing::warn!(%error, "could not look at the task");
+                }
+                self.state.refreshed(self.engine.now());
+            }
+            Step::ConfirmCall(event) => {
+                self.commit(Draft::call_taken).await?;
+                return Ok(event);
+            }
+
+            Step::RecordRun(run) => {
+                if self.state.session.unstopped_run.take().is_some() {
+                    self.state.change_session(SessionChange::UnstoppedRun(None));
+                }
+                self.commit(|draft| draft.running(run.clone())).await?;
+            }
+            Step::ChangeSession(change) => self.state.change_session(change),
+            Step::BufferOutput(chunk) => match self.state.output.push(chunk) {
+                Ok(()) => self.state.buffered(now),
+                Err(_) => {
+                    let mib = OUTPUT_BYTES >> 20;
+                    let reason = format!("The agent's output passed the limit of {mib} MiB.");
+                    return Ok(Some(RunEvent::lost(&reason)));
+                }
+            },
+            Step::BufferProgress(parts) => self.state.output.progress(parts),
+
+            Step::ReadPeer(request) => {
+                // In doubt, the operator decides.
+                let Head { owner, agent, .. } = &self.log.head;
+                let peer = self.engine.store.peers.of_owner(owner).await.ok().flatten();
+                self.state.peer_may_approve =
+                    Some(peer.is_some_and(|peer| peer.settings.may_approve.contains(agent)));
+                return Ok(Some(RunEvent::Paused(request)));
+            }
+            Step::Pause { request, policy, finishes_artifacts } => {
+                self.state.peer_may_approve = None;
+                if finishes_artifacts {
+                    self.state.output.finish_artifacts();
+                }
+                self.commit(|draft| draft.pause(&request, policy, abilities)).await?;
+                self.announce_approval().await;
+            }
+            Step::RecordLapse => self.commit(Draft::reply_missed).await?,
+            // Refused only if a decision came first.
+            Step::Deny(denial) => {
+                self.commit(|draft| _ = draft.decide(&denial, Decider::Deadline, None)).await?;
+            }
+            Step::ReleasePaused => {
+                self.hang_up();
+                self.commit(|draft| _ = draft.release_paused()).await?;
+            }
+            Step::RetryLater { asked_delay, cause } => self.retry_later(asked_delay, cause).await?,
+            Step::HandOver => {
+                self.hang_up();
+                self.commit(Draft::hand_over).await?;
+                tracing::info!("handing the task to another invocation");
+                self.engine.wake(Job::run(self.log.head.key())).await;
+            }
+
+            Step::Finish(ending) => {
+                let ending = match ending {
+                    Ending::Failed(failure) => Ending::Failed(self.fit_to_store(failure)),
+                    ending => ending,
+                };
+                self.end(|draft| draft.finish(ending.clone())).await?;
+            }
+            Step::Abort(failure) => {
+                tracing::warn!(reason = failure.reason, "giving up on the run");
+                let failure = self.fit_to_store(failure);
+                self.end(|draft| draft.abort(failure.clone(), abilities)).await?;
+            }
+            Step::WithdrawCancel => {
+                self.hang_up();
+                self.commit(Draft::cancel_refused).await?;
+            }
+            Step::RecordUnconfirmedStop => {
+                self.hang_up();
+                tracing::warn!("the agent did not confirm the stop");
+                // The session's next task tries once more.
+                if self.log.head.is_on_last_stop() {
+                    let run = self.log.head.run.clone().unwrap_or_default();
+                    self.state.change_session(SessionChange::UnstoppedRun(Some(run)));
+                }
+                self.commit(Draft::stop_unconfirmed).await?;
+            }
+            Step::Settle => self.commit(Draft::settle).await?,
+        }
+        Ok(None)
+    }
+
+    /// Takes the lease, and meanwhile reads what calling the backend needs.
+    async fn claim(&mut self) -> Result<(), UpdateError> {
+        let (engine, agent, seen) = (self.engine, self.state.agent, self.log.head.clone());
+        let id = WorkerId(engine.ports.random.id());
+        let claim = engine.update(&mut self.log, |draft| {
+            if draft.head.version != seen.version {
+                return Err(Refusal::Overtaken);
+            }
+            draft.claim(id)?;
+            // One write serves as both the lease and the record of intent.
+            Ok(draft.now < draft.head.deadline() && draft.begin_call().is_ok())
+        });
+        let freshness = Freshness::AtLeast(self.revision);
+        let credentials = self.worker.credentials(&seen.owner.tenant, agent, freshness);
+        let reads = async { tokio::try_join!(credentials, session(engine, &seen, agent)) };
+        let (has_recorded_intent, reads) = tokio::join!(claim, reads);
+        let has_recorded_intent = has_recorded_intent?;
+
+        self.state.claimed(id, &self.log, self.deadline, engine.now());
+        match reads {
+            Ok(read) => (self.credentials, self.state.session) = read,
+            Err(error) => {
+                self.commit(|draft| draft.could_not_prepare(has_recorded_intent)).await?;
+                return Err(error.into());
+            }
+        }
+        if has_recorded_intent {
+            self.state.connection = Connection::AboutToCall;
+        }
+        Ok(())
+    }
+
+    /// Starts the run, or delivers the reply to its pause.
+    fn call(&mut self) -> Option<RunEvents> {
+        let (backend, log, session) = (self.backend(), &self.log, &self.state.session);
+        let Phase::Calling(reply) = &log.head.phase else { return None };
+        let (message, request_metadata) = log.newest_message()?;
+        let mut earlier = session.history.clone();
+        if self.state.abilities.needs_history && reply.is_some() {
+            earlier.extend(history::of_task(log));
+            earlier.pop();
+        }
+        let turn = Turn {
+            prompt: Prompt::new(message, self.state.abilities.files),
+            message: message.clone(),
+            request_metadata: request_metadata.clone(),
+            context: session.context.clone(),
+            opens_context: log.head.origin.opens_context,
+            history: history::bounded(earlier),
+            seq: log.seq(),
+        };
+        let Some(reply) = reply else {
+            return Some(start(backend, turn, session.unstopped_run.clone()));
+        };
+        let approval = log.approvals().pop().filter(|_| reply.kind != ReplyKind::Message);
+        Some(backend.resume(Resumption {
+            run: log.head.run.clone().unwrap_or_default(),
+            handle: reply.pause.handle.clone(),
+            decided: approval.map(|it| Decided { resolution: it.resolution(), request: it.parts }),
+            turn,
+        }))
+    }
+
+    /// The backend's next event, if it comes within `timeout`.
+    async fn listen(&mut self, timeout: Duration) -> Option<RunEvent> {
+        let next = match &mut self.events {
+            Some(events) => tokio::time::timeout(timeout, events.next()).await.ok()?,
+            None => None,
+        };
+        self.state.heard(&self.log.head, self.engine.now());
+        Some(next.unwrap_or_else(|| RunEvent::lost("The agent's answer ended early.")))
+    }
+
+    /// The retry is a new invocation, which has the whole of Lambda's time limit for the run.
+    async fn retry_later(
+        &mut self,
+        asked_delay: Option<Duration>,
+        cause: Cause,
+    ) -> Result<(), UpdateError> {
+        self.hang_up();
+        let cause = Box::new(cause.redacted(&self.secrets()));
+        let delay =
+            self.commit(|draft| draft.call_refused(asked_delay, Some(cause.clone()))).await?;
+        let head = &self.log.head;
+        let (attempts, status, code) = (head.attempts, cause.status, cause.code);
+        tracing::info!(attempts, status, code, "the backend is busy or down");
+        let delay = if head.cancel_requested { Duration::ZERO } else { delay };
+        if self.state.may_sleep(delay, self.engine.now()) {
+            tokio::time::sleep(delay).await;
+            self.engine.wake(Job::run(head.key())).await;
+        }
+        Ok(())
+    }
+
+    async fn announce_approval(&mut self) {
+        let Some((approval, _)) = self.log.head.pending_approval() else { return };
+        tracing::info!(approval, "an approval waits");
+        if let Err(error) =
+            self.worker.ports.notifier.approval_waits(&self.log.head, approval).await
+        {
+            tracing::error!(%error, "could not announce an approval");
+        }
+    }
+
+    /// Stores the rest of the output with a change that ends the task.
+    async fn end(&mut self, change: impl FnMut(&mut Draft)) -> Result<(), UpdateError> {
+        self.hang_up();
+        self.state.output.finish_artifacts();
+        let had_ended = self.log.head.state.is_terminal();
+        self.commit(change).await?;
+        if !had_ended {
+            let Head { agent, state, status_at, created, .. } = &self.log.head;
+            let millis = (*status_at - *created).as_millis() as u64;
+            tracing::info!(%agent, state = state.name(), millis, "the task ended");
+            let failed = *state == State::Failed;
+            self.engine.ports.metrics.report(if failed {
+                Metric::TaskFailed
+            } else {
+                Metric::TaskFinished
+            });
+        }
+        Ok(())
+    }
+
+    /// Stores the buffered output and `change` together, if this worker still has the lease.
+    async fn commit<T>(&mut self, change: impl FnMut(&mut Draft) -> T) -> Result<T, UpdateError> {
+        let output = self.state.output.take();
+        self.commit_with(output, change).await
+    }
+
+    async fn commit_with<T>(
+        &mut self,
+        output: Vec<LogEvent>,
+        mut change: impl FnMut(&mut Draft) -> T,
+    ) -> Result<T, UpdateError> {
+        let id = self.state.id.ok_or(Refusal::Overtaken)?;
+        let (seq, began) = (self.log.seq(), self.engine.now());
+        let session_changes = self.state.take_session_changes();
+        let extra = (!session_changes.is_empty()).then_some(ExtraWrite::Session(&session_changes));
+        let update = self.engine.update_with(&mut self.log, extra, |draft| {
+            draft.check_lease(id)?;
+            draft.append(&output);
+            Ok(change(draft))
+        });
+        let result = update.await?;
+        if !output.is_empty() {
+            self.state.stored_output(&self.log, began, self.engine.now());
+        }
+        // Getting the next slot of the log proves that nobody else wrote.
+        if self.log.seq() > seq {
+            self.state.refreshed(self.engine.now());
+        }
+        Ok(result)
+    }
+
+    fn backend(&mut self) -> Arc<dyn Backend> {
+        let open = || {
+            let (config, caller) = (&self.state.agent.backend, Caller::of(&self.log.head));
+            self.worker.ports.backends.open(config, &self.credentials, caller)
+        };
+        self.backend.get_or_insert_with(open).clone()
+    }
+
+    fn hang_up(&mut self) {
+        (self.events, self.state.connection) = (None, Connection::Closed);
+    }
+
+    /// What to hide in the backend's words.
+    fn secrets(&self) -> Vec<String> {
+        self.credentials.secrets(&self.state.agent.backend)
+    }
+
+    /// Logs the failure, and keeps its cause from the peer unless the operator has said otherwise.
+    fn fit_to_store(&self, failure: Failure) -> Failure {
+        let mut failure = failure.redacted(&self.secrets());
+        let code = failure.cause.as_ref().and_then(|cause| cause.code.as_deref());
+        tracing::warn!(status = failure.status(), code, "the run failed");
+        if self.state.agent.show_failures {
+            failure.reason = failure.to_string();
+        }
+        failure
+    }
+}
+
+/// Ends a task whose backend cannot be called at all, not even to stop it.
+async fn abandon(engine: &Engine, log: &mut Log, reason: &str) -> Result<(), UpdateError> {
+    let id = WorkerId(engine.ports.random.id());
+    let fail =
+        |draft: &mut Draft| draft.claim(id).map(|()| draft.finish(Ending::Failed(reason.into())));
+    engine.update(log, fail).await
+}
+
+/// Read only before a call, and only if earlier tasks can have left anything.
+async fn session(
+    engine: &Engine,
+    task: &Head,
+    agent: &domain::config::Agent,
+) -> Result<Session, ServiceError> {
+    let turns = if task.origin.keeps_history { agent.history_turns } else { 0 };
+    let is_wanted = (turns > 0 || agent.backend.abilities().stop == StopMethod::ByRequest)
+        && !task.origin.opens_context
+        && matches!(task.phase, Phase::Ready(_));
+    if is_wanted {
+        engine.store.sessions.of(task, turns, engine.now()).await
+    } else {
+        Ok(Session::default())
+    }
+}
+
+/// Starts a run. One that an earlier task could not stop is stopped first, since it may hold the
+/// session. If that fails too, the start shows what is wrong.
+fn start(backend: Arc<dyn Backend>, turn: Turn, unstopped_run: Option<String>) -> RunEvents {
+    let is_over = |event| {
+        let goes_on =
+            matches!(event, RunEvent::Output(_) | RunEvent::Progress(_) | RunEvent::Lapsed);
+        std::future::ready(!goes_on)
+    };
+    let started = async move {
+        if let Some(run) = unstopped_run {
+            // The session has an empty id for a run whose own never arrived.
+            let stop = backend.clone().stop(Some(run).filter(|run| !run.is_empty()));
+            _ = tokio::time::timeout(LEFTOVER_STOP_TIMEOUT, stop.any(is_over)).await;
+        }
+        backend.start(turn)
+    };
+    stream::once(started).flatten().boxed()
+}
