@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use aws::Dynamo;
 use domain::delivery::Delivery;
-use domain::{Time, ViewOptions};
+use domain::webhook::Webhook;
+use domain::{Entry, Head, Time, ViewOptions};
 use engine::ports::table::FORMAT;
 use engine::ports::{Clock, Ports, System};
-use engine::store::{Filter, Position};
+use engine::store::{Filter, HasRecord, Position, Stored};
 use engine::{Engine, Freshness};
 use serde_json::{Value, json};
 
@@ -67,6 +68,25 @@ async fn record(name: &str) {
     std::fs::write(fixture(name), format!("{recording:#}\n")).unwrap();
 }
 
+/// A release that is rolled back must find the records as it wrote them.
+fn assert_is_written_back_unchanged(item: &Value) {
+    fn rewritten<T: HasRecord>(json: &str) -> String {
+        let Stored::<T>(value) = serde_json::from_str(json).unwrap();
+        serde_json::to_string(&Stored(&value)).unwrap()
+    }
+    let body = item["body"]["S"].as_str().unwrap_or_default();
+    let (stored, written) = match item["sk"]["S"].as_str().unwrap().split('/').next() {
+        Some("head") => (body, rewritten::<Head>(body)),
+        Some("push") => (body, rewritten::<Webhook>(body)),
+        Some("e") => {
+            let entries = &body[body.find('[').unwrap()..body.len() - 1];
+            (entries, rewritten::<Vec<Entry>>(entries))
+        }
+        _ => return,
+    };
+    assert_eq!(written, stored);
+}
+
 #[tokio::test]
 async fn every_released_format_opens_whole() {
     if let Ok(name) = std::env::var("RECORD_FORMAT") {
@@ -84,6 +104,7 @@ async fn every_released_format_opens_whole() {
         };
         for item in items(&recording["items"]) {
             assert_eq!(item["v"]["N"], format.to_string());
+            assert_is_written_back_unchanged(item);
             put(item).await;
         }
         let now = Time(recording["at"].as_u64().unwrap());

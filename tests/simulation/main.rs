@@ -2,10 +2,16 @@
 //! misbehave as a seed dictates.
 
 mod agents;
+#[cfg(test)]
+mod auth;
+#[cfg(test)]
+mod contract;
 mod fuzz;
 mod peers;
 mod process;
 mod promises;
+#[cfg(test)]
+mod sends;
 mod table;
 mod world;
 

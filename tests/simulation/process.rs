@@ -96,7 +96,9 @@ impl Process {
 
     /// The way to a service, on which a call may be throttled.
     pub(crate) async fn travel(&self) -> Result<(), ServiceError> {
+        self.world.state().depart();
         self.world.pause(12).await;
+        self.world.state().in_transit -= 1;
         if self.strikes("throttled", 0.02) {
             Err(ServiceError::unavailable("throttled"))
         } else {

@@ -98,7 +98,7 @@ pub(crate) fn watch_write(world: &World, writer: u64, writes: &[Write]) {
         .iter()
         .filter_map(|write| if let Write::Put(item, _) = write { Some(item) } else { None });
     for task in heads
-        .filter(|item| item.key.sk == "head")
+        .filter(|item| item.key.pk.starts_with("task/") && item.key.sk == "head")
         .map(|item| item.parse::<Stored<Head>>().unwrap().0)
     {
         world.note(format!(

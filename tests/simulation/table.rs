@@ -22,7 +22,7 @@ pub(crate) struct Items {
     /// Each item's versions, with the time from which the indexes show them.
     indexed: BTreeMap<ItemKey, Vec<(Time, Option<Item>)>>,
     windows: BTreeMap<ItemKey, Window>,
-    sets: BTreeMap<ItemKey, BTreeSet<String>>,
+    pub(crate) sets: BTreeMap<ItemKey, BTreeSet<String>>,
 }
 
 impl Items {
@@ -79,13 +79,16 @@ async fn apply(world: Arc<World>, writer: u64, mut writes: Vec<Write>) -> Result
             (target(&write).0.clone(), world.now() + Duration::from_millis(lag as u64));
         let table = &mut world.state().table;
         let item = if let Write::Put(item, _) = write { Some(*item) } else { None };
-        if key.pk.starts_with("task/") && !key.sk.starts_with("e/") {
+        let is_indexed = item.as_ref().is_some_and(|it| it.due.is_some() || it.listing.is_some());
+        if is_indexed || table.indexed.contains_key(&key) {
             table.indexed.entry(key.clone()).or_default().push((visible, item.clone()));
         }
         match item {
-            Some(item) => table.items.insert(key, item),
-            None => table.items.remove(&key),
-        };
+            Some(item) => _ = table.items.insert(key, item),
+            None => {
+                _ = (table.items.remove(&key), table.windows.remove(&key), table.sets.remove(&key))
+            }
+        }
     }
     world.state().table.in_transaction.retain(|key| !keys.contains(key));
     Ok(())
@@ -158,7 +161,9 @@ impl Table for Process {
                 .filter(|due| due.shard == shard && due.at <= until)
                 .map(|due| (item.key.clone(), due.at))
         });
-        Ok(due.collect())
+        let mut due: Vec<_> = due.collect();
+        due.sort_by_key(|(_, at)| *at);
+        Ok(due)
     }
 
     async fn search(&self, search: &Search, limit: usize) -> Result<Vec<String>, ServiceError> {
@@ -199,7 +204,7 @@ impl Table for Process {
         self.travel().await?;
         let mut state = self.world.state();
         let set = state.table.sets.entry(key.clone()).or_default();
-        if set.len() >= capacity {
+        if set.len() >= capacity && !set.contains(member) {
             return Ok(Some(set.iter().cloned().collect()));
         }
         set.insert(member.to_owned());

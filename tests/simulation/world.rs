@@ -37,6 +37,9 @@ pub(crate) struct State {
     pub(crate) table: table::Items,
     pub(crate) secrets: BTreeMap<String, String>,
     pub(crate) secrets_are_down: bool,
+    /// Calls that are on their way to a service, and the most that ever were.
+    pub(crate) in_transit: usize,
+    pub(crate) most_in_transit: usize,
     pub(crate) runs: Vec<agents::Run>,
     pub(crate) seen: promises::Observations,
     pub(crate) broken: Vec<String>,
@@ -61,6 +64,8 @@ impl World {
             table: table::Items::default(),
             secrets: BTreeMap::new(),
             secrets_are_down: false,
+            in_transit: 0,
+            most_in_transit: 0,
             runs: Vec::new(),
             seen: promises::Observations::default(),
             broken: Vec::new(),
@@ -181,6 +186,12 @@ impl World {
 impl State {
     pub(crate) fn is_calm(&self) -> bool {
         self.hostility == 0.0
+    }
+
+    pub(crate) fn depart(&mut self) {
+        self.count("service call");
+        self.in_transit += 1;
+        self.most_in_transit = self.most_in_transit.max(self.in_transit);
     }
 
     pub(crate) fn count(&mut self, what: &'static str) {

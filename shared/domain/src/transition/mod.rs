@@ -217,3 +217,6 @@ impl Draft {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -26,7 +26,7 @@ pub use self::listing::{Filter, Listed, Listings};
 pub use self::peers::Peers;
 pub use self::queues::{Position, Queues};
 pub(crate) use self::quotas::{Allowance, Quotas, WaitSlot};
-pub use self::record::Stored;
+pub use self::record::{HasRecord, Stored};
 pub use self::sessions::Sessions;
 pub use self::tasks::Tasks;
 pub(crate) use self::tasks::{Attempt, Earlier, ExtraWrite, Tail};
