@@ -28,6 +28,7 @@ interop-quick: debug
 lint:
 	$(INSTALL) runner lint
 	cargo fmt --check
+	tests/lint-engine.sh
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	.tools/runner/bin/ruff check
 	.tools/runner/bin/ruff format --check
