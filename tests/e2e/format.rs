@@ -131,7 +131,7 @@ async fn every_released_format_opens_whole() {
                 json!(
                     logs.last()
                         .unwrap()
-                        .view(ViewOptions::all(Delivery::AllTokens, protocol::Dialect::V1))
+                        .view(ViewOptions::all(Delivery::AllChunks, protocol::Dialect::V1))
                 ),
                 *expected
             );

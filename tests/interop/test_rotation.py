@@ -98,6 +98,7 @@ def test_a_rotation_refuses_no_call_and_ends_the_old_token_after_the_overlap(hos
     assert began + 55 < ended < finished + 60
     stages = secrets.describe_secret(SecretId=SECRET)["VersionIdsToStages"]
     assert stages[version] == ["AWSCURRENT"]
+    assert '"peer":"buyer","step":"Finish"' in (host.folder / "test-host.log").read_text()
     print(f"{len(prompt) + len(slow)} calls; the old token lasted {ended - began:.1f} s")
 
 

@@ -61,7 +61,8 @@ pub(crate) struct Run {
 
 impl Run {
     pub(crate) fn is_alive(&self) -> bool {
-        self.stage == Stage::Running || (self.stage == Stage::Waiting && self.abilities.pauses_live)
+        self.stage == Stage::Running
+            || (self.stage == Stage::Waiting && self.abilities.run_survives_pause)
     }
 }
 
@@ -71,7 +72,8 @@ fn with<T>(world: &World, run: usize, look: impl FnOnce(&mut Run) -> T) -> T {
 
 /// The run's own life, which goes on whoever listens.
 async fn perform(world: Arc<World>, id: usize) {
-    let (script, lapses) = with(&world, id, |run| (run.script.clone(), run.abilities.pauses_live));
+    let (script, lapses) =
+        with(&world, id, |run| (run.script.clone(), run.abilities.run_survives_pause));
     let advance = |change: &dyn Fn(&mut Run)| {
         with(&world, id, |run| (run.stage == Stage::Running).then(|| change(run)).is_some())
     };
@@ -140,7 +142,7 @@ impl Scripted {
                 }
                 match stage {
                     Stage::Waiting if open.replace(pauses).is_none() => {
-                        let kind = if self.abilities.pauses_live { PauseRequestKind::Approval } else { PauseRequestKind::Question };
+                        let kind = if self.abilities.run_survives_pause { PauseRequestKind::Approval } else { PauseRequestKind::Question };
                         yield RunEvent::Paused(PauseRequest { kind, parts: vec![Part::text("May I?")], handle: pauses.to_string() });
                     }
                     Stage::Done => {

@@ -200,9 +200,7 @@ impl Peer {
             Verdict::new(approval, [Decision::Approve, Decision::Deny][self.world.pick(2)]);
         self.world.pause(3000).await;
         _ = engine
-            .update(&mut log, |draft| {
-                draft.decide(&verdict, Decider::Operator("op".to_owned()), None)
-            })
+            .update(&mut log, |draft| draft.decide(&verdict, Decider::Operator("op".to_owned())))
             .await;
     }
 

@@ -208,7 +208,7 @@ pub(crate) async fn audit(world: &Arc<World>) {
 /// The first peer of each tenant has `stream: "tokens"`, and the second the default.
 fn shown(log: &Log) -> ViewOptions {
     let has_tokens = log.head.owner.peer.as_str() == world::PEERS[0];
-    ViewOptions::all(if has_tokens { Delivery::AllTokens } else { Delivery::Answer }, Dialect::V1)
+    ViewOptions::all(if has_tokens { Delivery::AllChunks } else { Delivery::Answer }, Dialect::V1)
 }
 
 fn updates(log: &Log, after: u64) -> impl Iterator<Item = (u64, StreamEvent)> {
@@ -324,7 +324,7 @@ fn audit_readers(state: &mut world::State, logs: &BTreeMap<String, Log>) {
         let is_stored = match (&event, seq) {
             (StreamEvent::Task(snapshot), Some(seq)) => {
                 let entries = log.entries.iter().take(seq as usize).cloned().collect();
-                Log { entries, ..log.clone() }.reply(shown(log)) == *snapshot
+                Log { entries, ..log.clone() }.view_for_send(shown(log)) == *snapshot
             }
             (StreamEvent::Task(task), None) => {
                 !task.status.state.is_terminal() || task.status == log.view(shown(log)).status

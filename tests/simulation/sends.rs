@@ -1,14 +1,17 @@
-//! The send path in virtual time, called as a binding calls it.
+//! Sending and waiting in virtual time, with the engine called as a host calls it.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use domain::Tenant;
 use domain::config::TenantConfig;
+use engine::control::{Operator, Progress};
 use engine::operations::{Operation, Outcome, PeerRequest, Reply, RequestOptions, SendMode};
+use engine::ports::table::Item;
 use engine::{Engine, Freshness};
 use futures_util::StreamExt;
 use protocol::{Error, ErrorKind, Json, Method, SendMessage, State, Task};
+use runtime::SecretsFile;
 use serde_json::json;
 
 use crate::agents::Script;
@@ -45,7 +48,7 @@ impl Gateway {
         let peer = self.engine.authenticate(&Tenant::default(), Some(token)).await?;
         let options = RequestOptions {
             names_version: false,
-            asks_for_tokens: false,
+            wants_chunks: false,
             resumes_after: Ok(None),
             hops: 0,
             traceparent: None,
@@ -145,4 +148,30 @@ async fn an_open_stream_ends_within_30_s_of_its_tokens_revocation() {
     let last = updates.collect::<Vec<_>>().await.pop().unwrap();
     assert_eq!(last.err().map(|error| error.kind), Some(ErrorKind::Unauthenticated));
     assert!(gateway.world.now() - began < Duration::from_secs(30));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_operators_cancel_that_cannot_read_its_outcome_names_the_store() {
+    struct Silent;
+    impl Progress for Silent {
+        fn step(&self, _: &str, _: usize, _: usize) {}
+        fn warn(&self, _: &str) {}
+    }
+    let gateway = Gateway::with(|_| {}).await;
+    let task = gateway.task("a", 100_000, SendMode::Blocking).await;
+    let operator = Operator {
+        engine: Engine::new(gateway.engine.ports.clone()),
+        secrets: Arc::new(SecretsFile("unused".into())),
+        tenant: Tenant::default(),
+        progress: Arc::new(Silent),
+    };
+    let outage = async {
+        let is_canceling = |item: &Item| item.body.contains("cancelRequested");
+        while !gateway.world.state().table.items.values().any(is_canceling) {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        gateway.world.state().queries_fail = true;
+    };
+    let (outcome, ()) = tokio::join!(operator.cancel(task.id.parse().unwrap()), outage);
+    assert_eq!(outcome.unwrap_err().to_string(), "the query failed");
 }

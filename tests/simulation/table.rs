@@ -106,6 +106,9 @@ impl Table for Process {
 
     async fn range(&self, range: &Range) -> Result<Vec<Item>, ServiceError> {
         self.travel().await?;
+        if self.world.state().queries_fail {
+            return Err(ServiceError::unavailable("the query failed"));
+        }
         let key = |sk: &String| ItemKey { pk: range.pk.clone(), sk: sk.clone() };
         let mut items: Vec<_> = self
             .world

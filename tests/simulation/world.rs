@@ -37,6 +37,7 @@ pub(crate) struct State {
     pub(crate) table: table::Items,
     pub(crate) secrets: BTreeMap<String, String>,
     pub(crate) secrets_are_down: bool,
+    pub(crate) queries_fail: bool,
     /// Calls that are on their way to a service, and the most that ever were.
     pub(crate) in_transit: usize,
     pub(crate) most_in_transit: usize,
@@ -64,6 +65,7 @@ impl World {
             table: table::Items::default(),
             secrets: BTreeMap::new(),
             secrets_are_down: false,
+            queries_fail: false,
             in_transit: 0,
             most_in_transit: 0,
             runs: Vec::new(),

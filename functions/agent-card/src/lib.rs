@@ -9,6 +9,7 @@ use serde_json::json;
 
 const FILES: [&str; 2] = ["/.well-known/agent-card.json", "/.well-known/agent.json"];
 
+/// Answers a request to `[/t/{tenant}][/agents/{id}]/.well-known/agent-card.json`.
 pub async fn handle(engine: &Engine, request: &HttpRequest) -> Response<String> {
     let missing = || refusal(StatusCode::NOT_FOUND, "No Agent Card here");
     let Some((scope, _)) = Scope::split(&request.path).filter(|(_, file)| FILES.contains(file))

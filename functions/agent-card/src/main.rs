@@ -1,3 +1,5 @@
+//! The agent-card function: takes API Gateway's events.
+
 use engine::Engine;
 use lambda_http::{Request, service_fn};
 use runtime::{Environment, Error};

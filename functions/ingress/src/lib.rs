@@ -31,10 +31,10 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 pub async fn handle(engine: Arc<Engine>, http: HttpRequest) -> Response {
     let span =
         tracing::info_span!("call", request = http.id, tenant = Empty, peer = Empty, task = Empty);
-    let asks_for_tokens = asks_for_tokens(&http);
+    let wants_chunks = wants_chunks(&http);
     let mut response = route(engine, http).instrument(span.clone()).await;
     // The extension's name in the reply says that it is in use (spec §4.6.3).
-    for name in EXTENSION_HEADERS.into_iter().filter(|_| asks_for_tokens) {
+    for name in EXTENSION_HEADERS.into_iter().filter(|_| wants_chunks) {
         response.headers_mut().insert(name, HeaderValue::from_static(TOKENS_EXTENSION));
     }
     span.in_scope(|| tracing::info!(status = response.status().as_u16(), "answered"));
@@ -51,18 +51,19 @@ async fn route(engine: Arc<Engine>, mut http: HttpRequest) -> Response {
     let Some((scope, rest)) = endpoint else {
         return http_json::refuse(&ErrorKind::NoSuchPath.because("The endpoint is /a2a/v1"), &http);
     };
-    if rest.is_empty() && http.method != Method::POST {
+    let is_json_rpc = rest.is_empty();
+    if is_json_rpc && http.method != Method::POST {
         return json_rpc::refuse(&ErrorKind::WrongHttpMethod.because("Use POST"));
     }
     let request = authenticate(engine, scope, &http).await;
     if http.body.starts_with(BYTE_ORDER_MARK) {
         http.body = http.body.slice(BYTE_ORDER_MARK.len()..);
     }
-    match (request, rest.is_empty()) {
-        (Ok(request), true) => json_rpc::serve(request, http).await,
-        (Ok(request), false) => http_json::serve(request, &http, &rest).await,
-        (Err(error), true) => json_rpc::refuse(&error),
-        (Err(error), false) => http_json::refuse(&error, &http),
+    match request {
+        Ok(request) if is_json_rpc => json_rpc::serve(request, http).await,
+        Ok(request) => http_json::serve(request, &http, &rest).await,
+        Err(error) if is_json_rpc => json_rpc::refuse(&error),
+        Err(error) => http_json::refuse(&error, &http),
     }
 }
 
@@ -84,8 +85,8 @@ fn options(http: &HttpRequest) -> RequestOptions {
     let last_event = http.header("last-event-id").filter(|id| !id.is_empty()).map(str::parse);
     let malformed = |_| Error::invalid("Last-Event-ID", "expected the id of an event");
     RequestOptions {
-        names_version: bindings::version(http) != Ok(None),
-        asks_for_tokens: asks_for_tokens(http),
+        names_version: bindings::version(http).is_ok_and(|named| named.is_some()),
+        wants_chunks: wants_chunks(http),
         resumes_after: last_event.transpose().map_err(malformed),
         hops: http.header(HOPS_HEADER).map_or(0, |hops| hops.parse().unwrap_or(u8::MAX)),
         traceparent: http.header("traceparent").filter(|it| is_traceparent(it)).map(str::to_owned),
@@ -93,7 +94,7 @@ fn options(http: &HttpRequest) -> RequestOptions {
     }
 }
 
-fn asks_for_tokens(http: &HttpRequest) -> bool {
+fn wants_chunks(http: &HttpRequest) -> bool {
     let values = EXTENSION_HEADERS.iter().flat_map(|name| http.headers.get_all(*name));
     let lists = values.filter_map(|value| value.to_str().ok());
     lists.flat_map(|list| list.split(',')).any(|uri| uri.trim() == TOKENS_EXTENSION)

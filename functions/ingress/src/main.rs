@@ -1,3 +1,5 @@
+//! The ingress function: takes API Gateway's events, and streams its responses.
+
 use std::convert::Infallible;
 use std::sync::Arc;
 

@@ -36,7 +36,8 @@ pub(crate) async fn handle(
     let current_version = secrets.current_version(arn).await?;
     let owner = current_version.name.as_deref().and_then(owner_of_token_secret);
     let (tenant, peer) = owner.ok_or("this is not a peer secret of this stack")?;
-    tracing::info!(%tenant, %peer, ?step, "rotating a token");
+    // Only targets that start with this are logged, and a binary's own does not.
+    tracing::info!(target: "a2a_gateway", %tenant, %peer, ?step, "rotating a token");
     // There is no other system to try the token on. AWS also calls this step alone, with a version
     // of its own, when a schedule is set up without rotating.
     if *step == RotationStep::Test {

@@ -17,7 +17,7 @@ use clap::{CommandFactory, Parser};
 use crate::args::{Args, Command, OperatorCommand};
 use crate::commands::{apply, approvals, doctor, files, peers, send, tasks, tenants};
 use crate::target::Target;
-use crate::terminal::Output;
+use crate::terminal::OutputFormat;
 
 #[tokio::main]
 async fn main() -> ExitCode {
@@ -32,7 +32,7 @@ async fn main() -> ExitCode {
 }
 
 async fn run(Args { target, json, command }: Args) -> Result<()> {
-    let out = Output { json };
+    let out = OutputFormat { json };
     match command {
         Command::Dev(options) => dev::run(&target, &options).await,
         Command::Init { file } => files::init(&file, out),
@@ -53,7 +53,7 @@ async fn run(Args { target, json, command }: Args) -> Result<()> {
     }
 }
 
-async fn operate(target: Target, command: OperatorCommand, out: Output) -> Result<()> {
+async fn operate(target: Target, command: OperatorCommand, out: OutputFormat) -> Result<()> {
     // A mistyped tenant must not look like an empty one.
     if !matches!(command, OperatorCommand::Apply { .. } | OperatorCommand::Tenant(_)) {
         target.operator.config().await?;

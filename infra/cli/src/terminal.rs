@@ -110,11 +110,11 @@ pub(crate) fn safe_json(json: &str) -> String {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Output {
+pub(crate) struct OutputFormat {
     pub(crate) json: bool,
 }
 
-impl Output {
+impl OutputFormat {
     /// Prints a command's result, as JSON or in words.
     pub(crate) fn show<T: Serialize>(self, value: &T, words: impl FnOnce(&T) -> String) {
         line(if self.json { json(value) } else { words(value) });

@@ -47,7 +47,7 @@ pub struct Abilities {
     /// A run can be stopped although its id never arrived.
     pub stops_without_id: bool,
     /// A paused run stays alive on the backend.
-    pub pauses_live: bool,
+    pub run_survives_pause: bool,
     /// It keeps no conversation, so the gateway sends one.
     pub needs_history: bool,
     /// Its success counts without an answer, as for an agent that only acts.
@@ -63,7 +63,7 @@ impl BackendConfig {
             stop: StopMethod::ByHangingUp,
             rejoins: false,
             stops_without_id: false,
-            pauses_live: false,
+            run_survives_pause: false,
             needs_history: false,
             may_say_nothing: false,
             takes_metadata: false,
@@ -80,7 +80,7 @@ impl BackendConfig {
                 ..plain
             },
             Self::Hermes { .. } => {
-                Abilities { pauses_live: true, needs_history: true, ..with_runs }
+                Abilities { run_survives_pause: true, needs_history: true, ..with_runs }
             }
             Self::OpenClaw { .. } => Abilities { files: Files::Inline(OPENCLAW_FILES), ..plain },
             Self::LangGraph { images: taken, .. } => Abilities {
@@ -99,7 +99,7 @@ impl BackendConfig {
                 ..plain
             },
             Self::A2a { forward, .. } => Abilities {
-                pauses_live: true,
+                run_survives_pause: true,
                 may_say_nothing: true,
                 takes_metadata: forward.metadata,
                 files: Files::Any,

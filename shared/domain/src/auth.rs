@@ -45,6 +45,7 @@ pub struct KnownPeer {
 }
 
 impl KnownPeer {
+    /// Judges a token by this copy, or asks for a newer one.
     pub fn check(&self, token: &Token, now: Time) -> TokenCheck {
         let (accepts, age) = (self.secret.accepts(token, now), now - self.read);
         let last_read_failed = self.tried > self.read;
@@ -86,6 +87,7 @@ impl KnownPeer {
         token.filter(|token| self.recorded.as_ref() != Some(token))
     }
 
+    /// See [`Self::unrecorded_token`].
     pub fn mark_recorded(&mut self, token: Token) {
         self.recorded = Some(token);
     }

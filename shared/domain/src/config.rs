@@ -204,6 +204,7 @@ pub struct Peer {
     pub settings: PeerSettings,
 }
 
+/// A peer's keys in the config file, with its bindings resolved.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PeerSettings {

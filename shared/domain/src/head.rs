@@ -59,14 +59,14 @@ pub struct Head {
 pub struct Origin {
     /// The configuration that ingress used.
     pub revision: u64,
-    /// Its sender reads the output in pieces, as they are made.
+    /// Its sender reads the output in chunks, as they are made.
     pub streamed: bool,
     /// Its backend keeps no conversation, so the gateway stores this turn.
     pub keeps_history: bool,
     /// The gateway made up its context's id, so nothing came before it.
     pub opens_context: bool,
-    /// It came by a slash name but in 1.0, as from OpenClaw.
-    pub slash_in_v1: bool,
+    /// It came in 1.0 but by a method name of 0.3, such as `message/send`, as from OpenClaw.
+    pub has_v03_name_in_v1: bool,
     /// It came in 0.3 with `acceptedOutputModes: ["application/json"]`, as from CrewAI.
     pub accepts_only_json: bool,
     /// The gateways that it passed before this one.
@@ -79,10 +79,10 @@ pub struct Origin {
 /// What the gateway owes the backend. A peer sees only [`Head::state`].
 #[derive(Clone, Debug, PartialEq)]
 pub enum Phase {
-    /// The backend is owed a call: the start, or the reply to a pause.
-    Ready(Option<PauseReply>),
+    /// The backend is owed a call: the start, or the continuation of a pause.
+    Ready(Option<Continuation>),
     /// That call may have been made, so it is never made again.
-    Calling(Option<PauseReply>),
+    Calling(Option<Continuation>),
     /// The run's id is stored, so any worker can follow it.
     Running,
     Paused(Pause),
@@ -115,20 +115,21 @@ pub enum PauseKind {
     Approval { id: String, deadline: Time },
 }
 
-/// The reply to a pause, stored and still to be delivered.
+/// The answer or decision with which a paused run is to go on. It is stored, and not yet delivered.
 #[derive(Clone, Debug, PartialEq)]
-pub struct PauseReply {
+pub struct Continuation {
     pub pause: Pause,
-    pub kind: ReplyKind,
+    pub kind: ContinuationKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum ReplyKind {
+pub enum ContinuationKind {
     /// The peer's newest message.
     Message,
     Decision(Decision),
 }
 
+/// Where a cancel that was requested stands.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CancelOutcome {
     /// The run has not stopped yet.
@@ -222,6 +223,7 @@ impl Head {
         }
     }
 
+    /// Whether it waits for an answer, and no cancel has been requested.
     pub fn has_open_question(&self) -> bool {
         self.pause().is_some_and(|pause| pause.kind == PauseKind::Question)
             && !self.cancel_requested
@@ -237,7 +239,7 @@ impl Head {
     pub fn may_be_alive(&self) -> bool {
         match &self.phase {
             Phase::Ready(None) | Phase::Settled => false,
-            Phase::Ready(Some(PauseReply { pause, .. })) | Phase::Paused(pause) => pause.live,
+            Phase::Ready(Some(Continuation { pause, .. })) | Phase::Paused(pause) => pause.live,
             Phase::Calling(_) | Phase::Running | Phase::Stopping => true,
         }
     }

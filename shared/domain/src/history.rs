@@ -33,7 +33,14 @@ pub struct Session {
     /// The backend's own id for the conversation, if it would not take ours.
     pub context: Option<String>,
     /// The run of an earlier task, whose stop was never confirmed.
-    pub unstopped_run: Option<String>,
+    pub unstopped_run: Option<UnstoppedRun>,
+}
+
+/// A run that may still hold its session.
+#[derive(Clone, Debug, PartialEq)]
+pub struct UnstoppedRun {
+    /// Unset if its id never arrived.
+    pub id: Option<String>,
 }
 
 /// A change to a field of [`Session`].
@@ -42,7 +49,9 @@ pub enum SessionChange {
     Context(String),
     /// Leaves the turns up to [`Session::halfway`] out from now on.
     ForgetUpTo(String),
-    UnstoppedRun(Option<String>),
+    RememberUnstoppedRun(UnstoppedRun),
+    /// A later run has started, so that one no longer holds the session.
+    ForgetUnstoppedRun,
 }
 
 /// What was said in one task, without the traffic of approvals.

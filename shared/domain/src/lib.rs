@@ -34,7 +34,7 @@ pub mod webhook;
 pub use delivery::ViewOptions;
 pub use failure::{Cause, Failure};
 pub use head::{
-    CancelOutcome, Head, Lease, Origin, Pause, PauseKind, PauseReply, Phase, ReplyKind,
+    CancelOutcome, Continuation, ContinuationKind, Head, Lease, Origin, Pause, PauseKind, Phase,
 };
 pub use ids::{
     AgentId, ContextId, Epoch, Owner, PeerName, TaskId, TaskKey, Tenant, WorkerId, WriteId, digest,

@@ -11,9 +11,11 @@ pub const BATCH_ENTRIES: usize = 30;
 /// For a batch or a page of tasks. A single task is always returned whole.
 pub const RESPONSE_BYTES: usize = MIB;
 pub const MESSAGE_PARTS: usize = 1000;
+/// A message's, a webhook's or a JSON-RPC request's id.
 pub const ID_BYTES: usize = 256;
 /// The text of one message, as an agent gets it.
 pub const PROMPT_BYTES: usize = 64 * KIB;
+/// All of a task's artifacts together.
 pub const OUTPUT_BYTES: usize = 4 * MIB;
 pub const OUTPUT_PARTS: usize = 10_000;
 /// All that a task's log may hold: messages, progress, and output that was later replaced.
@@ -22,17 +24,18 @@ pub const LOG_BYTES: usize = 3 * OUTPUT_BYTES;
 pub const CAUSE_BYTES: usize = 2 * KIB;
 /// Polls of its own tasks that a peer may make for each other request. Frameworks poll twice a second.
 pub const POLLS_PER_REQUEST: u64 = 20;
+/// The earlier turns that go with a message, and their size.
 pub const HISTORY_TURNS: usize = 50;
 pub const HISTORY_BYTES: usize = 256 * KIB;
 pub const QUEUED_PER_CONTEXT: usize = 100;
 pub const QUEUED_PER_AGENT: usize = 1000;
 pub const WEBHOOKS_PER_TASK: usize = 10;
 /// Gateways that one message may pass through.
-pub const HOPS: u8 = 8;
+pub const MAX_HOPS: u8 = 8;
 /// The header in which they count.
 pub const HOPS_HEADER: &str = "a2a-gateway-hops";
 /// Leases on one task. Lambda's own loop detection is off for the worker.
-pub const CLAIMS: u32 = 10_000;
+pub const MAX_CLAIMS: u32 = 10_000;
 
 /// The longest silence in a reply. The Python clients give up after 5 s.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(2);

@@ -29,6 +29,7 @@ impl Entry {
     }
 }
 
+/// What an entry says.
 #[derive(Clone, Debug, PartialEq)]
 pub enum LogEvent {
     /// From the peer.

@@ -87,6 +87,7 @@ impl Prompt {
         }
     }
 
+    /// Whether Hermes or OpenClaw could take it for one of their owner's commands.
     pub fn is_slash_command(&self) -> bool {
         self.text.trim_start_matches(is_blank).starts_with('/')
     }

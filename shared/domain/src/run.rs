@@ -48,16 +48,18 @@ pub enum RunEvent {
 pub struct PauseRequest {
     pub kind: PauseRequestKind,
     pub parts: Vec<Part>,
-    /// The backend's own name for the pause. It comes back with the reply, which therefore
-    /// cannot reach a later pause.
+    /// The backend's own name for the pause. It comes back with the answer or decision, which
+    /// therefore cannot reach a later pause.
     pub handle: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PauseRequestKind {
+    /// The peer answers it with a message.
     Question,
+    /// The operator decides it, or a peer with `mayApprove`.
     Approval,
-    /// An approval whose text may hold secrets.
+    /// An approval whose text may hold secrets, so that no peer may see it.
     ApprovalForOperator,
     /// The backend does not say which; the agent's `pauses` setting does.
     Either,

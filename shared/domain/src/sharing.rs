@@ -31,6 +31,7 @@ impl Exposure {
         config.agents.values().any(|agent| server(&agent.backend).is_some())
     }
 
+    /// For a tenant with this configuration and these peers.
     pub fn of(tenant: &Tenant, config: &TenantConfig, peers: &[Peer]) -> Self {
         let inbound = peers.iter().filter(|peer| peer.settings.inbound);
         let reached =

@@ -15,6 +15,7 @@ const MIN_CHARS: usize = 20;
 pub struct Token(String);
 
 impl Token {
+    /// White space around it is dropped, as a file or a shell may add some.
     pub fn new(text: &str) -> Self {
         Self(text.trim().to_owned())
     }
@@ -48,6 +49,7 @@ impl Token {
         digest(&self.0)
     }
 
+    /// The text itself, which must not reach a log.
     pub fn reveal(&self) -> &str {
         &self.0
     }
@@ -106,6 +108,7 @@ impl PeerSecret {
         Self { token: Some(next), previous }
     }
 
+    /// Whether `presented` is the token, or the previous one within its overlap.
     pub fn accepts(&self, presented: &Token, now: Time) -> bool {
         let Some(token) = &self.token else { return false };
         let presented = presented.digest();

@@ -115,7 +115,7 @@ fn is_public_v4(address: Ipv4Addr) -> bool {
 pub struct Registration {
     pub config: PushConfig,
     pub dialect: Dialect,
-    pub asks_for_tokens: bool,
+    pub wants_chunks: bool,
 }
 
 impl Registration {
@@ -132,7 +132,7 @@ pub struct Webhook {
     pub config: PushConfig,
     pub dialect: Dialect,
     /// The request that registered it asked for tokens.
-    pub asks_for_tokens: bool,
+    pub wants_chunks: bool,
     /// Everything up to this entry has been delivered.
     pub delivered: Seq,
     pub failures: u32,
@@ -145,11 +145,11 @@ pub struct Webhook {
 impl Webhook {
     /// A webhook that is owed what comes after entry `delivered`.
     pub fn new(registration: &Registration, log: &Log, delivered: Seq, now: Time) -> Self {
-        let Registration { config, dialect, asks_for_tokens } = registration.clone();
+        let Registration { config, dialect, wants_chunks } = registration.clone();
         let mut webhook = Self {
             config,
             dialect,
-            asks_for_tokens,
+            wants_chunks,
             delivered,
             failures: 0,
             lease: None,
@@ -165,6 +165,7 @@ impl Webhook {
         self.lease.map(|lease| lease.until).or(self.wake_at)
     }
 
+    /// Whether a worker may take it now: it is idle, or its lease or its delay is over.
     pub fn may_be_called(&self, now: Time) -> bool {
         let is_idle = self.lease.is_none() && self.failures == 0;
         self.due().is_some_and(|due| is_idle || due <= now)
@@ -190,6 +191,7 @@ impl Webhook {
         Some(delay)
     }
 
+    /// It is never called again.
     pub fn give_up(&mut self) {
         (self.lease, self.wake_at, self.given_up) = (None, None, true);
     }

@@ -21,7 +21,7 @@ use crate::{Engine, Freshness, ServiceError};
 
 /// A peer whose token has been checked. Only [`Engine::authenticate`] makes one.
 pub struct AuthenticatedPeer {
-    pub(crate) peer: Arc<Peer>,
+    pub(crate) record: Arc<Peer>,
     pub(crate) owner: Owner,
     /// No older than the peer's own record.
     pub(crate) config: Arc<TenantConfig>,
@@ -63,12 +63,12 @@ impl Engine {
             let newer = self.config(tenant, Freshness::AtLeast(peer.settings.revision)).await?;
             config = newer.unwrap_or(config);
         }
-        Ok(AuthenticatedPeer { owner: peer.owner(tenant), peer, config, token })
+        Ok(AuthenticatedPeer { owner: peer.owner(tenant), record: peer, config, token })
     }
 
     /// Checks again, for a request that stays open.
-    pub(crate) async fn confirm(&self, caller: &AuthenticatedPeer) -> Result<(), Error> {
-        let AuthenticatedPeer { owner, token, .. } = caller;
+    pub(crate) async fn confirm(&self, peer: &AuthenticatedPeer) -> Result<(), Error> {
+        let AuthenticatedPeer { owner, token, .. } = peer;
         let peer = self.check_token(&owner.tenant, &owner.peer, token).await?;
         let is_enabled = self.enabled_config(&owner.tenant).await?.is_some();
         peer.filter(|peer| is_enabled && peer.is(owner)).map(drop).ok_or_else(refusal)

@@ -79,7 +79,7 @@ impl From<ServiceError> for protocol::Error {
         tracing::error!(%error, "the store failed");
         protocol::ErrorKind::Unavailable
             .because("The gateway is unavailable; try again")
-            .retry_after(1)
+            .retry_after_secs(1)
     }
 }
 

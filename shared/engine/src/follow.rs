@@ -74,52 +74,74 @@ impl<'a> Follower<'a> {
         Ok(())
     }
 
-    /// [`Self::poll`], through a short outage. The error says why the reader can go no further.
-    pub(crate) async fn advance(&mut self, deadline: Time) -> Result<(), Error> {
-        let resubscribe = |why| {
-            let advice = format!("{why}. The task goes on; resubscribe to follow it");
-            Err(ErrorKind::Unavailable.because(advice))
-        };
+    /// [`Self::poll`], through a short outage.
+    pub(crate) async fn advance(&mut self, deadline: Time) -> Result<(), Interruption> {
         let since = self.engine.now();
         if since >= deadline {
-            return resubscribe("The stream reached its time limit");
+            return Err(Interruption::Deadline);
         }
         while let Err(error) = self.poll().await {
             let now = self.engine.now();
             if now - since > OUTAGE || now >= deadline {
                 tracing::error!(%error, "the store failed");
-                return resubscribe("The store cannot be read");
+                return Err(Interruption::Store(error));
             }
         }
         Ok(())
     }
 
-    pub(crate) async fn confirm_token(&self) -> Result<(), Error> {
+    pub(crate) async fn confirm_token(&self) -> Result<(), Interruption> {
         let Some(peer) = self.peer else { return Ok(()) };
-        self.engine.confirm(peer).await.map_err(|error| {
-            error.kind.because("The token is no longer accepted; resubscribe with a current one")
-        })
+        self.engine.confirm(peer).await.map_err(|error| Interruption::Token(error.kind))
     }
 
-    /// The task when `is_done`, or as last known when it can be followed no further.
-    pub(crate) async fn until(mut self, deadline: Time, is_done: fn(&Head) -> bool) -> Log {
-        while !is_done(&self.log.head)
-            && self.confirm_token().await.is_ok()
-            && self.advance(deadline).await.is_ok()
-        {}
-        self.log
+    /// Follows the task until `is_done`. Either way, [`Self::log`] is the task as last known.
+    pub(crate) async fn until(
+        &mut self,
+        deadline: Time,
+        is_done: fn(&Head) -> bool,
+    ) -> Result<(), Interruption> {
+        while !is_done(&self.log.head) {
+            self.confirm_token().await?;
+            self.advance(deadline).await?;
+        }
+        Ok(())
     }
 
-    /// Requests a cancel, and follows the task until that has an outcome or until `deadline`.
+    /// Requests a cancel, and follows the task until that has an outcome or it is interrupted.
     pub(crate) async fn cancel(
-        mut self,
+        &mut self,
         config: &TenantConfig,
         deadline: Time,
-    ) -> Result<Log, UpdateError> {
+    ) -> Result<Option<Interruption>, UpdateError> {
         let method = config.stop_method(&self.log.head.agent);
         self.engine.update(&mut self.log, |draft| draft.cancel(method)).await?;
         tracing::info!(task = %self.log.head.id, "a cancel was requested");
-        Ok(self.until(deadline, cancel_has_outcome).await)
+        Ok(self.until(deadline, cancel_has_outcome).await.err())
+    }
+}
+
+/// Why a reader can follow its task no further.
+pub(crate) enum Interruption {
+    Deadline,
+    Store(ServiceError),
+    Token(ErrorKind),
+}
+
+/// The last item of a stream.
+impl From<Interruption> for Error {
+    fn from(interruption: Interruption) -> Self {
+        let goes_on = |why| {
+            ErrorKind::Unavailable
+                .because(format!("{why}. The task goes on; resubscribe to follow it"))
+        };
+        match interruption {
+            Interruption::Deadline => goes_on("The stream reached its time limit"),
+            Interruption::Store(_) => goes_on("The store cannot be read"),
+            Interruption::Token(kind) => {
+                kind.because("The token is no longer accepted; resubscribe with a current one")
+            }
+        }
     }
 }
 

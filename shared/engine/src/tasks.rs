@@ -11,7 +11,7 @@ use domain::{
 use futures_util::future::join_all;
 
 use crate::ports::Job;
-use crate::store::{Attempt, Earlier, ExtraWrite, Tail};
+use crate::store::{Attempt, ExtraWrite, QueueAndDuplicate, Tail};
 use crate::{Engine, ServiceError, UpdateError};
 
 /// What became of a [`NewTask`].
@@ -55,32 +55,32 @@ impl Engine {
         }
     }
 
-    /// Stores a task and wakes its worker. `earlier` is passed in so that the caller can read it
+    /// Stores a task and wakes its worker. `found` is passed in so that the caller can read it
     /// while it waits for its own permission to write.
     pub(crate) async fn create(
         &self,
         new: &NewTask,
         settings: (&TenantConfig, &Agent),
-        mut earlier: Earlier,
+        mut found: QueueAndDuplicate,
     ) -> Result<Created, ServiceError> {
         let (since, write) = (self.now(), WriteId(self.ports.random.id()));
         let key = TaskKey { tenant: new.owner.tenant.clone(), id: new.id };
         let (log, jobs) = loop {
-            if let Some(first) = earlier.first_task(self.now())
+            if let Some(first) = found.first_task(self.now())
                 && let Some(log) = self.load_own(&new.owner, first).await?
             {
                 self.wake_if_overdue(&log.head).await;
                 return Ok(Created::Duplicate(log));
             }
-            if earlier.queued() >= QUEUED_PER_CONTEXT {
+            if found.queued() >= QUEUED_PER_CONTEXT {
                 return Ok(Created::ContextFull);
             }
-            match self.store.tasks.insert(new, settings, earlier, write, self.now()).await {
+            match self.store.tasks.insert(new, settings, found, write, self.now()).await {
                 Ok(inserted) => break inserted,
                 Err(error) => self.back_off(since, error).await?,
             }
             // The queue is read first: if the write did happen, it must not be joined twice.
-            earlier = self.store.tasks.earlier(new).await?;
+            found = self.store.tasks.read_queue_and_duplicate(new).await?;
             if let Some(log) = self.load(&key).await? {
                 break (log, vec![Job::run(key)]);
             }

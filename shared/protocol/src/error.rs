@@ -1,3 +1,5 @@
+//! The errors that a peer can get, and their codes in each binding.
+
 use std::fmt;
 
 use serde_json::{Value, json};
@@ -55,6 +57,7 @@ impl ErrorKind {
         }
     }
 
+    /// The JSON-RPC code.
     pub const fn code(self) -> i32 {
         self.row().0
     }
@@ -68,6 +71,7 @@ impl ErrorKind {
         if matches!(self.code(), -32000 | -32603) { self.http_status() } else { 200 }
     }
 
+    /// An error of this kind, with a message for the peer.
     pub fn because(self, message: impl Into<String>) -> Error {
         let mut message = message.into();
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
@@ -85,6 +89,7 @@ pub struct Error {
 }
 
 impl Error {
+    /// A parameter that is wrong.
     pub fn invalid(field: &str, problem: impl fmt::Display) -> Self {
         let field = &field[..field.floor_char_boundary(MAX_MESSAGE_BYTES / 2)];
         ErrorKind::InvalidParams.because(format!("Invalid {field}: {problem}"))
@@ -94,7 +99,7 @@ impl Error {
         ErrorKind::TaskNotFound.because("Task not found")
     }
 
-    pub fn retry_after(self, seconds: u64) -> Self {
+    pub fn retry_after_secs(self, seconds: u64) -> Self {
         Self { retry_after: Some(seconds), ..self }
     }
 

@@ -1,3 +1,5 @@
+//! JSON that passes through unchanged, and reading a request's parameters.
+
 use std::collections::BTreeMap;
 
 use serde::de::{self, DeserializeOwned};
@@ -36,6 +38,7 @@ impl Json {
         self.as_str().starts_with('{')
     }
 
+    /// Unset if it is not a `T`.
     pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Option<T> {
         serde_json::from_str(self.as_str()).ok()
     }

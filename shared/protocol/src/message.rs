@@ -1,3 +1,5 @@
+//! A2A's `Message`.
+
 use serde::{Deserialize, Serialize};
 
 use crate::lenient::{self, Scalar};

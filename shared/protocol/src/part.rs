@@ -1,3 +1,5 @@
+//! A2A's `Part`, read from either dialect.
+
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use serde::ser::SerializeMap;
@@ -5,6 +7,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{Json, Metadata, lenient, v03};
 
+/// One piece of a message or an artifact: text, data or a file.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "AnyPart")]
 pub struct Part {

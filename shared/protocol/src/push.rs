@@ -1,3 +1,5 @@
+//! Webhooks, which A2A calls push notification configs.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -25,6 +27,7 @@ impl fmt::Debug for PushConfig {
     }
 }
 
+/// What the gateway sends to a webhook as `Authorization`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "AnyAuthentication")]
 pub struct Authentication {

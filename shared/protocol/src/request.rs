@@ -1,3 +1,5 @@
+//! The operations, and their parameters.
+
 use serde::{Deserialize, Serialize};
 
 use serde_json::value::RawValue;
@@ -15,10 +17,10 @@ pub enum Method {
     List,
     Cancel,
     Subscribe,
-    CreatePush,
-    GetPush,
-    ListPush,
-    DeletePush,
+    CreateWebhook,
+    GetWebhook,
+    ListWebhooks,
+    DeleteWebhook,
     ExtendedCard,
 }
 
@@ -32,18 +34,22 @@ impl Method {
         (Self::Cancel, "CancelTask", Some("tasks/cancel")),
         (Self::Subscribe, "SubscribeToTask", Some("tasks/resubscribe")),
         (
-            Self::CreatePush,
+            Self::CreateWebhook,
             "CreateTaskPushNotificationConfig",
             Some("tasks/pushNotificationConfig/set"),
         ),
-        (Self::GetPush, "GetTaskPushNotificationConfig", Some("tasks/pushNotificationConfig/get")),
         (
-            Self::ListPush,
+            Self::GetWebhook,
+            "GetTaskPushNotificationConfig",
+            Some("tasks/pushNotificationConfig/get"),
+        ),
+        (
+            Self::ListWebhooks,
             "ListTaskPushNotificationConfigs",
             Some("tasks/pushNotificationConfig/list"),
         ),
         (
-            Self::DeletePush,
+            Self::DeleteWebhook,
             "DeleteTaskPushNotificationConfig",
             Some("tasks/pushNotificationConfig/delete"),
         ),
@@ -118,6 +124,7 @@ pub struct SendConfiguration {
 }
 
 impl SendConfiguration {
+    /// Whether `acceptedOutputModes` is exactly what CrewAI sends.
     pub fn accepts_only_json(&self) -> bool {
         self.accepted_output_modes == serde_json::json!(["application/json"])
     }

@@ -1,9 +1,12 @@
+//! A2A's `Task` and the events of its stream.
+
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::lenient::{self, Scalar};
 use crate::{Message, Metadata, Part, Time};
 
+/// A task as a peer sees it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Task {
@@ -69,6 +72,7 @@ impl State {
         Self::NAMES[self as usize].2
     }
 
+    /// Whether the task has ended.
     pub fn is_terminal(self) -> bool {
         matches!(self, Self::Completed | Self::Failed | Self::Canceled | Self::Rejected)
     }

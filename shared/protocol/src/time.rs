@@ -1,3 +1,5 @@
+//! A moment in time.
+
 use std::fmt;
 use std::ops::{Add, Sub};
 use std::time::Duration;

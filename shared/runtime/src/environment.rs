@@ -77,6 +77,7 @@ impl Environment {
         }
     }
 
+    /// Wakes the stack's worker function.
     pub fn invoker(&self) -> Arc<dyn Invoker> {
         Arc::new(LambdaInvoker::new(&self.aws, &self.stack))
     }

@@ -56,6 +56,16 @@ pub(crate) async fn serve(request: Arc<PeerRequest>, http: &HttpRequest, path: &
     }
 }
 
+/// Otherwise the parameters are in the path and the query.
+fn has_body(method: Method) -> bool {
+    use Method::*;
+    match method {
+        Send | SendStreaming | CreateWebhook => true,
+        Get | List | Cancel | Subscribe | GetWebhook | ListWebhooks | DeleteWebhook
+        | ExtendedCard => false,
+    }
+}
+
 fn decode(http: &HttpRequest, path: &str) -> Result<Decoded, Error> {
     const PUSH: &str = "pushNotificationConfigs";
     let decoded: Vec<_> =
@@ -74,13 +84,13 @@ fn decode(http: &HttpRequest, path: &str) -> Result<Decoded, Error> {
         ("POST", ["tasks", id, ":", "cancel"]) => (Method::Cancel, vec![("id", *id)]),
         // The spec's text says POST and its proto says GET.
         ("GET" | "POST", ["tasks", id, ":", "subscribe"]) => (Method::Subscribe, vec![("id", *id)]),
-        ("POST", ["tasks", task, PUSH]) => (Method::CreatePush, vec![("taskId", *task)]),
-        ("GET", ["tasks", task, PUSH]) => (Method::ListPush, vec![("taskId", *task)]),
+        ("POST", ["tasks", task, PUSH]) => (Method::CreateWebhook, vec![("taskId", *task)]),
+        ("GET", ["tasks", task, PUSH]) => (Method::ListWebhooks, vec![("taskId", *task)]),
         ("GET", ["tasks", task, PUSH, id]) => {
-            (Method::GetPush, vec![("taskId", *task), ("id", *id)])
+            (Method::GetWebhook, vec![("taskId", *task), ("id", *id)])
         }
         ("DELETE", ["tasks", task, PUSH, id]) => {
-            (Method::DeletePush, vec![("taskId", *task), ("id", *id)])
+            (Method::DeleteWebhook, vec![("taskId", *task), ("id", *id)])
         }
         ("GET", ["extendedAgentCard"]) => (Method::ExtendedCard, vec![]),
         (verb, _) => {
@@ -90,7 +100,7 @@ fn decode(http: &HttpRequest, path: &str) -> Result<Decoded, Error> {
         }
     };
 
-    if !matches!(method, Method::Send | Method::SendStreaming | Method::CreatePush) {
+    if !has_body(method) {
         let query = http.query.iter().map(|(key, value)| (key.as_str(), value.as_str()));
         let params: BTreeMap<_, _> =
             query.filter(|(_, value)| !value.is_empty()).chain(ids).collect();
@@ -99,7 +109,7 @@ fn decode(http: &HttpRequest, path: &str) -> Result<Decoded, Error> {
     let body = serde_json::from_slice::<&RawValue>(&http.body);
     let body = body.map_err(|error| ErrorKind::Parse.because(format!("Parse error: {error}")))?;
     let (mut operation, shape) = decode_operation(http, method, Dialect::V1, body.get())?;
-    if let (Operation::CreatePush(config), [(_, task)]) = (&mut operation, &ids[..]) {
+    if let (Operation::CreateWebhook(config), [(_, task)]) = (&mut operation, &ids[..]) {
         (*task).clone_into(&mut config.task_id);
     }
     Ok((operation, shape))

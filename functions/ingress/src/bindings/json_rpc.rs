@@ -204,8 +204,8 @@ fn decode(
     let has_v1_role = || {
         serde_json::from_str::<Params>(params).is_ok_and(|it| it.message.role.starts_with("ROLE_"))
     };
-    handler.has_slash_name = dialect == Dialect::V03;
-    if handler.has_slash_name && version != Ok(Some(Dialect::V1)) && !has_v1_role() {
+    handler.has_v03_method_name = dialect == Dialect::V03;
+    if handler.has_v03_method_name && version != Ok(Some(Dialect::V1)) && !has_v1_role() {
         handler.dialect = Dialect::V03;
     }
     Ok((method, version.and_then(|_| decode_operation(http, method, handler.dialect, params))))

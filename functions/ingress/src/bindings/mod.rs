@@ -53,19 +53,19 @@ fn decode_operation(
         Method::List => Operation::List(decode(params)?),
         Method::Cancel => Operation::Cancel(decode(params)?),
         Method::Subscribe => Operation::Subscribe(decode(params)?),
-        Method::CreatePush => match (dialect, decode::<NestedPushConfig>(params)) {
+        Method::CreateWebhook => match (dialect, decode::<NestedPushConfig>(params)) {
             (Dialect::V1, Ok(nested)) => {
-                return Ok((Operation::CreatePush(nested.into()), WebhookShape::Nested));
+                return Ok((Operation::CreateWebhook(nested.into()), WebhookShape::Nested));
             }
-            (Dialect::V1, Err(_)) => Operation::CreatePush(decode(params)?),
+            (Dialect::V1, Err(_)) => Operation::CreateWebhook(decode(params)?),
             (Dialect::V03, _) => {
-                Operation::CreatePush(decode::<v03::SetPushConfig>(params)?.into())
+                Operation::CreateWebhook(decode::<v03::SetPushConfig>(params)?.into())
             }
         },
-        Method::GetPush => Operation::GetPush(which_webhook()?),
-        Method::ListPush => Operation::ListPush(which_webhook()?),
-        Method::DeletePush => Operation::DeletePush(which_webhook()?),
-        Method::ExtendedCard => Operation::ExtendedCard { origin: http.origin() },
+        Method::GetWebhook => Operation::GetWebhook(which_webhook()?),
+        Method::ListWebhooks => Operation::ListWebhooks(which_webhook()?),
+        Method::DeleteWebhook => Operation::DeleteWebhook(which_webhook()?),
+        Method::ExtendedCard => Operation::ExtendedCard { base_url: http.origin() },
     };
     Ok((operation, WebhookShape::Standard))
 }

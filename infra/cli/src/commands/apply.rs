@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::config;
 use crate::target::Target;
-use crate::terminal::Output;
+use crate::terminal::OutputFormat;
 
 #[derive(Serialize)]
 struct Applied {
@@ -20,7 +20,12 @@ struct Applied {
     url: String,
 }
 
-pub(crate) async fn run(target: &Target, file: &Path, dry_run: bool, out: Output) -> Result<()> {
+pub(crate) async fn run(
+    target: &Target,
+    file: &Path,
+    dry_run: bool,
+    out: OutputFormat,
+) -> Result<()> {
     let plan = target.operator.plan(config::load(file, &target.deployment)?).await?;
     let tokens = if dry_run { BTreeMap::new() } else { target.operator.apply(&plan).await? };
     let applied = Applied { url: target.base_url(&plan.config), changes: plan.changes, tokens };

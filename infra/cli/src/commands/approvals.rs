@@ -3,10 +3,14 @@ use domain::approval::Decision;
 
 use crate::args::ApprovalsCommand;
 use crate::target::Target;
-use crate::terminal::{Output, table};
+use crate::terminal::{OutputFormat, table};
 use crate::views::{self, ApprovalRow};
 
-pub(crate) async fn run(target: &Target, command: ApprovalsCommand, out: Output) -> Result<()> {
+pub(crate) async fn run(
+    target: &Target,
+    command: ApprovalsCommand,
+    out: OutputFormat,
+) -> Result<()> {
     let (id, decision) = match command {
         ApprovalsCommand::Approve { id } => (id, Decision::Approve),
         ApprovalsCommand::Deny { id } => (id, Decision::Deny),

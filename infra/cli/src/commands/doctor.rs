@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::send::Destination;
 use crate::target::Target;
-use crate::terminal::{self, Output};
+use crate::terminal::{self, OutputFormat};
 
 /// A waiting send holds two of Lambda's slots, and new accounts may have only ten.
 const LEAST_CONCURRENCY: i32 = 50;
@@ -34,7 +34,7 @@ struct Doctor<'a> {
     http: reqwest::Client,
 }
 
-pub(crate) async fn run(target: &Target, peer: Option<PeerName>, out: Output) -> Result<()> {
+pub(crate) async fn run(target: &Target, peer: Option<PeerName>, out: OutputFormat) -> Result<()> {
     let config = target.operator.config().await?;
     let http = reqwest::Client::builder()
         .timeout(Duration::from_secs(15))

@@ -10,9 +10,9 @@ use serde_json::json;
 
 use crate::config;
 use crate::target::Deployment;
-use crate::terminal::{self, Output};
+use crate::terminal::{self, OutputFormat};
 
-pub(crate) fn init(file: &Path, out: Output) -> Result<()> {
+pub(crate) fn init(file: &Path, out: OutputFormat) -> Result<()> {
     let created =
         File::create_new(file).and_then(|mut new| new.write_all(config::STARTER.as_bytes()));
     created.with_context(|| format!("cannot create {}", file.display()))?;
@@ -22,7 +22,7 @@ pub(crate) fn init(file: &Path, out: Output) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn check(file: &Path, out: Output) -> Result<()> {
+pub(crate) fn check(file: &Path, out: OutputFormat) -> Result<()> {
     let desired = config::load(file, &Deployment::local())?;
     check_sharing(&[desired.exposure(&domain::Tenant::default())]).map_err(anyhow::Error::msg)?;
     let peers: std::collections::BTreeMap<_, _> =
@@ -44,7 +44,7 @@ pub(crate) fn schema() -> Result<()> {
 }
 
 /// The config goes to standard output and the remarks to standard error, so that `>` saves it.
-pub(crate) fn import_openclaw(file: &Path, out: Output) -> Result<()> {
+pub(crate) fn import_openclaw(file: &Path, out: OutputFormat) -> Result<()> {
     let import = config::openclaw::import(file)?;
     out.show(&import, |import| terminal::json(&import.config));
     if !out.json {

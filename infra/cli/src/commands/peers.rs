@@ -6,10 +6,10 @@ use serde_json::json;
 
 use crate::args::PeerCommand;
 use crate::target::Target;
-use crate::terminal::{self, Output, table};
+use crate::terminal::{self, OutputFormat, table};
 use crate::views;
 
-pub(crate) async fn run(target: &Target, command: PeerCommand, out: Output) -> Result<()> {
+pub(crate) async fn run(target: &Target, command: PeerCommand, out: OutputFormat) -> Result<()> {
     let operator = &target.operator;
     let show_token =
         |token: &Token| out.show(&json!({ "token": token }), |_| token.reveal().to_owned());

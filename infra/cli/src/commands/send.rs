@@ -16,7 +16,7 @@ use url::Url;
 
 use crate::args::{Send, TargetArgs, misuse};
 use crate::target::{Target, local_backends};
-use crate::terminal::{self, Output, Streamed};
+use crate::terminal::{self, OutputFormat, Streamed};
 use crate::views::words;
 
 pub(crate) struct Destination {
@@ -35,7 +35,7 @@ pub(crate) struct SendResult {
     artifacts: Vec<Artifact>,
 }
 
-pub(crate) async fn run(args: &TargetArgs, options: Send, out: Output) -> Result<()> {
+pub(crate) async fn run(args: &TargetArgs, options: Send, out: OutputFormat) -> Result<()> {
     let mut own = None;
     let (destination, text) = match (&options.words[..], options.url) {
         ([text], _)

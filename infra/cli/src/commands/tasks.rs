@@ -5,10 +5,10 @@ use protocol::{Json, State};
 
 use crate::args::TasksCommand;
 use crate::target::Target;
-use crate::terminal::{self, Output, table};
+use crate::terminal::{self, OutputFormat, table};
 use crate::views::{self, TaskDetail, TaskRow, TimelineEntry, words};
 
-pub(crate) async fn run(target: &Target, command: TasksCommand, out: Output) -> Result<()> {
+pub(crate) async fn run(target: &Target, command: TasksCommand, out: OutputFormat) -> Result<()> {
     match command {
         TasksCommand::List(filter) => {
             out.show(&views::tasks(&target.operator, filter).await?, |tasks| {
@@ -57,7 +57,7 @@ fn timeline_entry(entry: &TimelineEntry) -> String {
 }
 
 /// Output goes to standard output and the timeline to standard error. JSON is one event a line.
-async fn watch(target: &Target, id: TaskId, out: Output) -> Result<()> {
+async fn watch(target: &Target, id: TaskId, out: OutputFormat) -> Result<()> {
     let (engine, log) = (&target.operator.engine, target.operator.task(id).await?);
     let mut follower = Follower::new(engine, log, Interest::EachEntry, engine.now());
     let (mut seen, mut text) = (0, terminal::Streamed::default());

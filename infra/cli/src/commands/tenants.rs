@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::args::TenantCommand;
 use crate::target::Target;
-use crate::terminal::{self, Output, table};
+use crate::terminal::{self, OutputFormat, table};
 
 #[derive(Serialize)]
 struct TenantRow {
@@ -18,7 +18,7 @@ struct TenantRow {
     agents: Vec<AgentId>,
 }
 
-pub(crate) async fn run(target: Target, command: TenantCommand, out: Output) -> Result<()> {
+pub(crate) async fn run(target: Target, command: TenantCommand, out: OutputFormat) -> Result<()> {
     match command {
         TenantCommand::List => {
             let tenants = target.operator.engine.store.configs.all().await?.into_iter();

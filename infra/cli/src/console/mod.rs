@@ -20,7 +20,7 @@ use subtle::ConstantTimeEq;
 
 use crate::dev;
 use crate::target::Target;
-use crate::terminal::{self, Output};
+use crate::terminal::{self, OutputFormat};
 
 const HARDENING: [(HeaderName, &str); 4] = [
     (
@@ -37,7 +37,7 @@ struct Access {
     secret: String,
 }
 
-pub(crate) async fn run(target: Target, port: u16, out: Output) -> Result<()> {
+pub(crate) async fn run(target: Target, port: u16, out: OutputFormat) -> Result<()> {
     let listener = dev::listen(port).await?;
     let port = listener.local_addr()?.port();
     let secret =

@@ -17,7 +17,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::OnceCell;
 
-type AnyError = Box<dyn std::error::Error + Send + Sync>;
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 pub(crate) struct LazyClient {
     aws: Shared<BoxFuture<'static, SdkConfig>>,
@@ -38,7 +38,7 @@ impl LazyClient {
                 .retry_config(RetryConfig::disabled())
                 .timeout_config(TimeoutConfig::disabled())
                 .http_client(http_client_fn(move |_, _| connector.clone()));
-            Ok::<_, AnyError>(Client::from_conf(once.build()))
+            Ok::<_, BoxError>(Client::from_conf(once.build()))
         };
         self.client.get_or_try_init(build).await.map_err(|error| {
             Failure::from("The gateway cannot call Lambda.")
@@ -51,7 +51,7 @@ impl LazyClient {
 struct Transport(reqwest::Client);
 
 impl Transport {
-    fn new() -> Result<Self, AnyError> {
+    fn new() -> Result<Self, BoxError> {
         // Like the gateway's other AWS calls, these take no proxy and honour `AWS_CA_BUNDLE`.
         let mut client = crate::http::client().no_proxy();
         if let Some(bundle) = std::env::var_os("AWS_CA_BUNDLE") {
@@ -61,7 +61,7 @@ impl Transport {
         Ok(Self(client.build()?))
     }
 
-    async fn send(self, request: HttpRequest) -> Result<HttpResponse, AnyError> {
+    async fn send(self, request: HttpRequest) -> Result<HttpResponse, BoxError> {
         let request =
             request.try_into_http1x()?.map(|body| body.bytes().unwrap_or_default().to_vec());
         let response = self.0.execute(request.try_into()?).await?;

@@ -64,6 +64,7 @@ impl Buffer {
         Self { output, output_bytes, log_bytes: log.size(), ..Self::default() }
     }
 
+    /// Adds a chunk, less anything in it that only repeats what is known.
     pub fn push(&mut self, mut chunk: Chunk) -> Result<(), Full> {
         let known = self.output.get(&chunk.artifact.artifact_id);
         let is_empty = chunk.artifact.is_blank() && chunk.artifact.label_size() == 0;

@@ -26,16 +26,17 @@ pub enum Delivery {
     /// Each artifact once, when it is complete.
     Answer,
     /// Output in pieces, without text that was not written for the caller.
-    RequestedTokens,
+    RequestedChunks,
     /// Every piece. Only the operator can grant this.
-    AllTokens,
+    AllChunks,
 }
 
 impl PeerSettings {
-    pub fn delivery(&self, asks_for_tokens: bool) -> Delivery {
+    /// `wants_chunks` if the request activates [`TOKENS_EXTENSION`].
+    pub fn delivery(&self, wants_chunks: bool) -> Delivery {
         match self.stream {
-            StreamSetting::Tokens => Delivery::AllTokens,
-            StreamSetting::Answer if asks_for_tokens => Delivery::RequestedTokens,
+            StreamSetting::Tokens => Delivery::AllChunks,
+            StreamSetting::Answer if wants_chunks => Delivery::RequestedChunks,
             StreamSetting::Answer => Delivery::Answer,
         }
     }
@@ -200,10 +201,10 @@ impl Feed {
         let is_up_to_date = tracked.shown == tracked.chunks.len();
         tracked.chunks.push(self.seq);
         let release = match self.delivery {
-            Delivery::AllTokens => Release::Piece,
+            Delivery::AllChunks => Release::Piece,
             _ if chunk.inner => return None,
-            Delivery::RequestedTokens if is_up_to_date => Release::Piece,
-            Delivery::RequestedTokens => Release::Whole(place),
+            Delivery::RequestedChunks if is_up_to_date => Release::Piece,
+            Delivery::RequestedChunks => Release::Whole(place),
             Delivery::Answer if !chunk.last || tracked.was_sent => return None,
             Delivery::Answer if is_up_to_date && chunk.adds_nothing() => return None,
             Delivery::Answer => Release::Whole(place),

@@ -77,7 +77,7 @@ fn each_reader_is_told_its_share_of_one_log() {
         ),
     ] {
         let log = log_of(events);
-        let got = [Delivery::Answer, Delivery::RequestedTokens, Delivery::AllTokens]
+        let got = [Delivery::Answer, Delivery::RequestedChunks, Delivery::AllChunks]
             .map(|it| told(&log, it));
         assert_eq!(got, [answer, requested, all]);
     }
@@ -102,7 +102,7 @@ proptest! {
         seen in 0..13u64,
     ) {
         let log = log_of(events.into_iter().chain([status(State::Failed)]));
-        for delivery in [Delivery::Answer, Delivery::RequestedTokens, Delivery::AllTokens] {
+        for delivery in [Delivery::Answer, Delivery::RequestedChunks, Delivery::AllChunks] {
             let mut feed = Feed::after(&log, seen, delivery);
             let mut known = Assembly::default();
             for artifact in feed.artifacts(&log) {

@@ -51,7 +51,7 @@ impl Log {
     }
 
     /// The task as it goes out in reply to a send, in a stream or to a webhook.
-    pub fn reply(&self, options: ViewOptions) -> protocol::Task {
+    pub fn view_for_send(&self, options: ViewOptions) -> protocol::Task {
         let mut view = self.view(options);
         options.delivery.move_progress(&mut view.status, &mut view.metadata);
         // Without artifacts, Agent Framework takes the last message for the answer: the peer's own.

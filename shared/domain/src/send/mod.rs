@@ -1,4 +1,4 @@
-//! What a peer's message does: it starts a task, or it replies to one that waits.
+//! What a peer's message does: it starts a task, or it continues one that waits.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use protocol::{Error, ErrorKind, Json, Message, Metadata, Role, SendMessage, Sta
 use crate::abilities::Abilities;
 use crate::approval::{Decider, Verdict};
 use crate::config::{Agent, Peer, TenantConfig};
-use crate::limits::{HOPS, ID_BYTES, LOG_BYTES, MESSAGE_PARTS};
+use crate::limits::{ID_BYTES, LOG_BYTES, MAX_HOPS, MESSAGE_PARTS};
 use crate::prompt::{Prompt, SLASH_REFUSAL, placeholder};
 use crate::webhook::Registration;
 use crate::{
@@ -40,6 +40,7 @@ pub enum FollowUp {
 }
 
 impl Incoming {
+    /// Checks its sizes and its context id.
     pub fn check(send: SendMessage) -> Result<Self, Error> {
         let SendMessage { mut message, metadata, unreadable_parts, .. } = send;
         if message.parts.is_empty() || message.parts.len() + unreadable_parts.len() > MESSAGE_PARTS
@@ -57,7 +58,7 @@ impl Incoming {
         Ok(Self { message, context, request_metadata: metadata })
     }
 
-    /// The task that the message replies to. Without one, it starts a task.
+    /// The task that the message continues. Without one, it starts a task.
     pub fn task_id(&self) -> Option<&str> {
         self.message.task_id.as_deref()
     }
@@ -81,9 +82,9 @@ impl Incoming {
         let rejection = if prompt.is_slash_command() {
             Some(SLASH_REFUSAL.to_owned())
         } else {
-            let is_loop = origin.hops >= HOPS;
+            let is_loop = origin.hops >= MAX_HOPS;
             is_loop.then(|| {
-                format!("The message has passed {HOPS} gateways, which looks like a loop.")
+                format!("The message has passed {MAX_HOPS} gateways, which looks like a loop.")
             })
         };
         let id = TaskId::generated(random());
@@ -198,12 +199,13 @@ impl Incoming {
 }
 
 impl FollowUp {
+    /// Refuses if the task no longer waits for this.
     pub fn apply(&self, draft: &mut Draft) -> Result<(), Refusal> {
         match self {
             Self::Answer(_, asked) if draft.head.status_seq != *asked => Err(Refusal::NotWaiting),
             Self::Answer(received, _) => draft.answer(received.clone()),
             Self::Decide(verdict, by, message) => {
-                draft.decide(verdict, by.clone(), Some(message.clone()))
+                draft.decide_by_message(verdict, by.clone(), message.clone())
             }
         }
     }

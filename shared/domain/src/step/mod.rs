@@ -10,7 +10,7 @@ pub use self::worker::{Connection, WorkerState};
 use crate::abilities::StopMethod;
 use crate::approval::{Decision, Verdict};
 use crate::history::SessionChange;
-use crate::limits::{CLAIMS, CONNECT_TIMEOUT, LOG_BYTES};
+use crate::limits::{CONNECT_TIMEOUT, LOG_BYTES, MAX_CLAIMS};
 use crate::output::Chunk;
 use crate::run::{EMPTY_ANSWER, PauseRequest, PauseRequestKind, RunEvent};
 use crate::{Cause, Ending, Failure, Head, Log, PausePolicy, Phase, Time};
@@ -35,67 +35,63 @@ pub enum Step {
     /// [`Self::Claim`] if the task is at the front of its queues, and otherwise leave it waiting.
     ClaimIfFirst,
     /// Fail the task without calling its backend, not even to stop a run.
-    Abandon(&'static str),
+    FailWithoutBackend(&'static str),
 
     /// Record the intent to call the backend.
     RecordIntent,
-    /// Make that call: start the run, or deliver the reply to its pause.
+    /// Make that call: start the run, or continue it after a pause.
     Call,
     /// Follow a run that this worker is not connected to.
     Rejoin,
     /// Ask the backend to stop the run, and follow it to its end.
     Stop,
     /// Wait for the backend's next event.
-    Listen {
-        until: Time,
-    },
+    Listen { until: Time },
 
+    /// Extend the lease.
     RenewLease,
     /// Write the buffered output to the log.
     StoreOutput,
     /// Read the task again, to learn of a cancel or a decision.
     RefreshTask,
     /// Withdraw the status that says that the call is being retried. The event is still to handle.
-    ConfirmCall(Option<RunEvent>),
+    ClearRetryStatus(Option<RunEvent>),
 
     /// Store the backend's id for the run.
     RecordRun(String),
+    /// Keep something for the session's later tasks. It is stored with the next write.
     ChangeSession(SessionChange),
+    /// Keep output in memory until the next write.
     BufferOutput(Chunk),
+    /// The same for a status that says what the agent is doing.
     BufferProgress(Vec<Part>),
     /// Drop an event that changes nothing.
     Ignore,
 
     /// Look up whether the peer may approve. The request is still to handle.
     ReadPeer(PauseRequest),
-    /// Store the pause, and tell the operator of an approval.
-    Pause {
-        request: PauseRequest,
-        policy: PausePolicy,
-        finishes_artifacts: bool,
-    },
-    /// The backend stopped waiting before a reply reached it.
+    /// Store the pause, and tell the operator of an approval. With `finishes_artifacts`, the
+    /// output so far is marked complete, so that the peer gets it with the question.
+    Pause { request: PauseRequest, policy: PausePolicy, finishes_artifacts: bool },
+    /// The backend stopped waiting before an answer or a decision reached it.
     RecordLapse,
     /// Deny an approval whose deadline has passed.
     Deny(Verdict),
-    /// Give up the lease until the pause gets its reply.
+    /// Give up the lease until the pause gets its answer or decision.
     ReleasePaused,
     /// Give up the lease, and have the call made again after a delay.
-    RetryLater {
-        asked_delay: Option<Duration>,
-        cause: Cause,
-    },
+    RetryLater { asked_delay: Option<Duration>, cause: Cause },
     /// Give up the lease, and wake a worker that has more time.
     HandOver,
 
     /// End the task. Its run is known to be over.
     Finish(Ending),
     /// Fail the task although its run may be alive, which then owes the backend a stop.
-    Abort(Failure),
+    FailAndStopRun(Failure),
     /// The backend declines a cancel, so the run goes on.
     WithdrawCancel,
     /// The stop of an ended task's run was not confirmed. Try again later, or give up.
-    RecordUnconfirmedStop,
+    RecordUnconfirmedStop(Failure),
     /// An ended task's run cannot be stopped, so nothing more is owed.
     Settle,
 }
@@ -104,8 +100,8 @@ pub enum Step {
 /// just said (if anything) and the time.
 pub fn next_step(log: &Log, worker: &WorkerState<'_>, event: Option<RunEvent>, now: Time) -> Step {
     let head = &log.head;
-    match (worker.id, event) {
-        (None, _) if worker.is_queued => Step::Leave,
+    match (worker.lease_id, event) {
+        (None, _) if worker.waits_behind_another => Step::Leave,
         (None, _) => before_claim(head, now),
         // An overtaken worker leaves for good: its invocation may be nearly spent.
         (Some(id), _) if !head.is_held_by(id) => Step::Leave,
@@ -123,7 +119,9 @@ fn before_claim(head: &Head, now: Time) -> Step {
     let is_retry_too_early = head.attempts > 0 && !is_due;
     match &head.phase {
         _ if !head.may_be_claimed(now) => Step::Leave,
-        _ if head.claims >= CLAIMS => Step::Abandon("The task was picked up too many times."),
+        _ if head.claims >= MAX_CLAIMS => {
+            Step::FailWithoutBackend("The task was picked up too many times.")
+        }
         // That lease has expired, so its worker is dead.
         _ if head.lease.is_some() => Step::Claim,
         Phase::Stopping if is_retry_too_early => Step::Leave,
@@ -137,14 +135,17 @@ fn before_claim(head: &Head, now: Time) -> Step {
 
 /// What keeps the lease, the log and the worker's copy of the task current.
 fn upkeep(head: &Head, worker: &WorkerState<'_>, now: Time) -> Option<Step> {
+    let must_renew = now >= WorkerState::renew_at(head);
     let was_taken = |since| now > since + CONNECT_TIMEOUT + worker::REFRESH_EVERY;
     Some(match worker.connection {
-        // Even before a call: if recording it took long, another worker may have failed the task.
-        _ if now >= WorkerState::renew_at(head) => Step::RenewLease,
+        // If recording the intent took long, another worker may have failed the task.
+        Connection::AboutToCall if must_renew => Step::RenewLease,
         Connection::AboutToCall => Step::Call,
+        // With a very slow store, one renewal would be due as the last ends, and nothing else done.
+        _ if must_renew && !worker.has_just_renewed => Step::RenewLease,
         _ if worker.store_output_at().is_some_and(|at| now >= at) => Step::StoreOutput,
         Connection::Following { since } if is_retried_call(head) && was_taken(since) => {
-            Step::ConfirmCall(None)
+            Step::ClearRetryStatus(None)
         }
         _ if now >= worker.refresh_at => Step::RefreshTask,
         _ => return None,
@@ -155,7 +156,7 @@ fn upkeep(head: &Head, worker: &WorkerState<'_>, now: Time) -> Option<Step> {
 fn forced_end(log: &Log, worker: &WorkerState<'_>, now: Time) -> Option<Step> {
     let head = &log.head;
     if !head.state.is_terminal() && now >= head.deadline() {
-        return Some(Step::Abort(timed_out(log, now)));
+        return Some(Step::FailAndStopRun(timed_out(log, now)));
     }
     let can_hang_up =
         worker.connection != Connection::Closed && worker.abilities.stop == StopMethod::ByHangingUp;
@@ -170,18 +171,20 @@ fn owed(head: &Head, worker: &WorkerState<'_>, now: Time) -> Option<Step> {
     let overdue_approval = head.pending_approval().filter(|(_, deadline)| now >= *deadline);
     Some(match (&head.phase, worker.connection) {
         // Without the run's id, no other worker can take a call over, and none can stop it.
-        (Phase::Calling(_), Closed) => Step::Abort(WORKER_LOST.into()),
+        (Phase::Calling(_), Closed) => Step::FailAndStopRun(WORKER_LOST.into()),
         (Phase::Calling(_), _) if is_out_of_time => {
-            Step::Abort("The run outlasted the gateway's time limit.".into())
+            Step::FailAndStopRun("The run outlasted the gateway's time limit.".into())
         }
         (Phase::Calling(_), _) => return None,
-        (Phase::Running, Closed) if !worker.abilities.rejoins => Step::Abort(WORKER_LOST.into()),
+        (Phase::Running, Closed) if !worker.abilities.rejoins => {
+            Step::FailAndStopRun(WORKER_LOST.into())
+        }
 
         _ if is_out_of_time => Step::HandOver,
         (Phase::Ready(_), _) if now >= worker.last_call_at => Step::HandOver,
 
         (Phase::Stopping, Stopping { since }) if now >= since + STOP_TIMEOUT => {
-            Step::RecordUnconfirmedStop
+            Step::RecordUnconfirmedStop("The agent did not confirm the stop.".into())
         }
         (_, Stopping { .. }) => return None,
         (phase, _) if *phase == Phase::Stopping || head.cancel_requested => Step::Stop,
@@ -200,9 +203,9 @@ fn on_event(log: &Log, worker: &WorkerState<'_>, event: RunEvent) -> Step {
     let has_ended = head.state.is_terminal();
     let is_stopping = matches!(worker.connection, Connection::Stopping { .. });
     match event {
-        event if is_retried_call(head) && shows_work(&event) => Step::ConfirmCall(Some(event)),
+        event if is_retried_call(head) && shows_work(&event) => Step::ClearRetryStatus(Some(event)),
         RunEvent::Started(id) | RunEvent::Context(id) if id.len() > HANDLE_BYTES => {
-            give_up(head, "The agent's id for the run or its context is too long.".into())
+            on_run_lost(head, "The agent's id for the run or its context is too long.".into())
         }
         RunEvent::Started(run) => Step::RecordRun(run),
         RunEvent::Context(id) => Step::ChangeSession(SessionChange::Context(id)),
@@ -215,7 +218,7 @@ fn on_event(log: &Log, worker: &WorkerState<'_>, event: RunEvent) -> Step {
         RunEvent::Output(chunk) => Step::BufferOutput(chunk),
         RunEvent::Progress(parts) => Step::BufferProgress(parts),
 
-        RunEvent::Paused(_) if is_stopping && worker.abilities.pauses_live => Step::Ignore,
+        RunEvent::Paused(_) if is_stopping && worker.abilities.run_survives_pause => Step::Ignore,
         RunEvent::Paused(_) | RunEvent::Stopped if is_stopping => Step::Finish(Ending::Canceled),
         RunEvent::Paused(request) => on_pause(log, worker, request),
         RunEvent::Lapsed => Step::RecordLapse,
@@ -226,7 +229,7 @@ fn on_event(log: &Log, worker: &WorkerState<'_>, event: RunEvent) -> Step {
             Step::Finish(Ending::Failed("The run was stopped on the agent's side.".into()))
         }
         RunEvent::Failed(failure) => Step::Finish(Ending::Failed(failure)),
-        RunEvent::Lost(failure) => give_up(head, failure),
+        RunEvent::Lost(failure) => on_run_lost(head, failure),
         RunEvent::Busy(asked_delay, cause) => Step::RetryLater { asked_delay, cause },
 
         RunEvent::Unstoppable if has_ended => Step::Settle,
@@ -244,7 +247,7 @@ fn on_pause(log: &Log, worker: &WorkerState<'_>, request: PauseRequest) -> Step 
         || Part::memory(&request.parts) > STATUS_BYTES
         || log.size() > LOG_BYTES
     {
-        return give_up(&log.head, "The agent's requests for input grew too large.".into());
+        return on_run_lost(&log.head, "The agent's requests for input grew too large.".into());
     }
     let timeout = Duration::from_millis(worker.agent.approval_timeout_ms);
     let policy = match (request.kind, worker.peer_may_approve) {
@@ -273,9 +276,14 @@ fn on_success(worker: &WorkerState<'_>, closing_words: Vec<Part>) -> Ending {
     }
 }
 
-/// For a run that can no longer be followed. If the task has ended, that was its stop.
-fn give_up(head: &Head, failure: Failure) -> Step {
-    if head.state.is_terminal() { Step::RecordUnconfirmedStop } else { Step::Abort(failure) }
+/// The run can no longer be followed. If the task has already ended, the worker was stopping the
+/// run, so that stop is unconfirmed.
+fn on_run_lost(head: &Head, failure: Failure) -> Step {
+    if head.state.is_terminal() {
+        Step::RecordUnconfirmedStop(failure)
+    } else {
+        Step::FailAndStopRun(failure)
+    }
 }
 
 /// Whether the call in flight follows one that was refused, which the task's status still says.

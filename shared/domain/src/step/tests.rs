@@ -34,7 +34,7 @@ fn calling() -> Log {
 }
 
 fn running() -> Log {
-    calling().with(0, |draft| draft.running("r".to_owned()))
+    calling().with(0, |draft| draft.record_run("r".to_owned()))
 }
 
 /// The first call was refused, and the next is due after a minute.
@@ -68,12 +68,12 @@ fn denial() -> Verdict {
 }
 
 fn decided() -> Log {
-    approving().with(0, |draft| draft.decide(&denial(), Decider::Deadline, None))
+    approving().with(0, |draft| draft.decide(&denial(), Decider::Deadline))
 }
 
 /// It has failed, and its run is still to be stopped.
-fn aborted() -> Log {
-    running().with(0, |draft| draft.abort("x".into(), hermes().backend.abilities()))
+fn owing_a_stop() -> Log {
+    running().with(0, |draft| draft.fail_and_stop_run("x".into(), hermes().backend.abilities()))
 }
 
 fn canceled(log: Log) -> Log {
@@ -97,8 +97,8 @@ fn worker<'a>(
     worker
 }
 
-fn abort(reason: &str) -> Step {
-    Step::Abort(reason.into())
+fn fail_and_stop(reason: &str) -> Step {
+    Step::FailAndStopRun(reason.into())
 }
 
 fn fail(reason: &str) -> Step {
@@ -108,9 +108,9 @@ fn fail(reason: &str) -> Step {
 #[test]
 fn a_woken_worker_claims_only_a_task_that_needs_it() {
     let mut looping = new_log();
-    looping.head.claims = CLAIMS;
+    looping.head.claims = MAX_CLAIMS;
     let parked = || asking().with(0, Draft::release_paused);
-    let stop_failed = || aborted().with(0, Draft::stop_unconfirmed);
+    let stop_failed = || owing_a_stop().with(0, Draft::record_unconfirmed_stop);
     for (case, log, now, expected) in [
         ("new", new_log(), 0, Step::ClaimIfFirst),
         ("new, and past its age", new_log(), 86_400, Step::Claim),
@@ -123,10 +123,15 @@ fn a_woken_worker_claims_only_a_task_that_needs_it() {
         ("a question waits", parked(), 3600, Step::Leave),
         ("a question is canceled", canceled(parked()), 1, Step::Claim),
         ("a live approval needs watching", released(approving()), 0, Step::Claim),
-        ("a stop is owed", released(aborted()), 0, Step::Claim),
+        ("a stop is owed", released(owing_a_stop()), 0, Step::Claim),
         ("the next stop is not due", stop_failed(), 29, Step::Leave),
         ("the next stop is due", stop_failed(), 30, Step::Claim),
-        ("it loops", looping, 0, Step::Abandon("The task was picked up too many times.")),
+        (
+            "it loops",
+            looping,
+            0,
+            Step::FailWithoutBackend("The task was picked up too many times."),
+        ),
     ] {
         assert_eq!(
             next_step(&log, &WorkerState::new(&hermes()), None, at(now)),
@@ -139,10 +144,12 @@ fn a_woken_worker_claims_only_a_task_that_needs_it() {
 #[test]
 fn each_phase_owes_its_step() {
     let listen = |now| Step::Listen { until: at(now) + worker::REFRESH_EVERY };
-    let too_slow = || abort("The agent did not finish in time.");
-    let busy = abort("The agent was busy or could not be reached until the task timed out.");
-    let outlasted = abort("The run outlasted the gateway's time limit.");
+    let too_slow = || fail_and_stop("The agent did not finish in time.");
+    let busy =
+        fail_and_stop("The agent was busy or could not be reached until the task timed out.");
+    let outlasted = fail_and_stop("The run outlasted the gateway's time limit.");
     let cancel = || Step::Finish(Ending::Canceled);
+    let unconfirmed = Step::RecordUnconfirmedStop("The agent did not confirm the stop.".into());
     let (hermes, echo) = (&hermes(), &echo());
     // The invocation's length, and the time.
     for (case, agent, log, connection, (seconds, now), expected) in [
@@ -150,16 +157,30 @@ fn each_phase_owes_its_step() {
         ("decided", hermes, decided(), FOLLOWING, (900, 1), Step::RecordIntent),
         ("ready, too late to call", hermes, ready(), Closed, (100, 55), Step::HandOver),
         ("our intent", hermes, calling(), AboutToCall, (900, 0), Step::Call),
-        ("a dead worker's intent", hermes, calling(), Closed, (900, 0), abort(WORKER_LOST)),
+        ("a dead worker's intent", hermes, calling(), Closed, (900, 0), fail_and_stop(WORKER_LOST)),
         ("in a call", hermes, calling(), FOLLOWING, (900, 1), listen(1)),
         ("in a call, out of time", echo, calling(), FOLLOWING, (100, 95), outlasted),
         ("in a call, canceled", hermes, canceled(calling()), FOLLOWING, (900, 1), listen(1)),
         ("canceled by hanging up", echo, canceled(calling()), FOLLOWING, (900, 1), cancel()),
-        ("nothing to hang up", echo, canceled(calling()), Closed, (900, 1), abort(WORKER_LOST)),
+        (
+            "nothing to hang up",
+            echo,
+            canceled(calling()),
+            Closed,
+            (900, 1),
+            fail_and_stop(WORKER_LOST),
+        ),
         ("running", hermes, running(), FOLLOWING, (100, 94), listen(94)),
         ("running, out of time", hermes, running(), FOLLOWING, (100, 95), Step::HandOver),
         ("taken over", hermes, running(), Closed, (900, 0), Step::Rejoin),
-        ("taken over, with no rejoin", echo, running(), Closed, (900, 0), abort(WORKER_LOST)),
+        (
+            "taken over, with no rejoin",
+            echo,
+            running(),
+            Closed,
+            (900, 0),
+            fail_and_stop(WORKER_LOST),
+        ),
         ("timed out", hermes, running(), FOLLOWING, (900, 300), too_slow()),
         ("timed out in a cancel", hermes, canceled(running()), STOPPING, (900, 300), too_slow()),
         ("always busy", hermes, refused().with(0, |it| it.claim(ME)), Closed, (900, 300), busy),
@@ -170,9 +191,9 @@ fn each_phase_owes_its_step() {
         ("approval", hermes, approving(), FOLLOWING, (900, 59), listen(59)),
         ("approval, taken over", hermes, approving(), Closed, (900, 1), Step::Rejoin),
         ("approval, overdue", hermes, approving(), FOLLOWING, (900, 60), Step::Deny(denial())),
-        ("aborted", hermes, aborted(), Closed, (900, 400), Step::Stop),
-        ("aborted, stop sent", hermes, aborted(), STOPPING, (900, 59), listen(59)),
-        ("stop unanswered", hermes, aborted(), STOPPING, (900, 60), Step::RecordUnconfirmedStop),
+        ("aborted", hermes, owing_a_stop(), Closed, (900, 400), Step::Stop),
+        ("aborted, stop sent", hermes, owing_a_stop(), STOPPING, (900, 59), listen(59)),
+        ("stop unanswered", hermes, owing_a_stop(), STOPPING, (900, 60), unconfirmed),
         ("released", hermes, released(running()), Closed, (900, 0), Step::Leave),
     ] {
         // No upkeep is due.
@@ -192,7 +213,14 @@ fn upkeep_comes_before_all_else() {
         ("look for a cancel", running(), FOLLOWING, false, 300, Step::RefreshTask),
         ("output waits", running(), FOLLOWING, true, 999, Step::RefreshTask),
         ("output is due", running(), FOLLOWING, true, 1000, Step::StoreOutput),
-        ("the retry was taken", calling_again(), FOLLOWING, false, 5301, Step::ConfirmCall(None)),
+        (
+            "the retry was taken",
+            calling_again(),
+            FOLLOWING,
+            false,
+            5301,
+            Step::ClearRetryStatus(None),
+        ),
         ("the lease ages", running(), FOLLOWING, true, 10_000, Step::RenewLease),
         ("frozen before its call", calling(), AboutToCall, false, 40_000, Step::RenewLease),
         ("frozen past the timeout", running(), FOLLOWING, false, 400_000, Step::RenewLease),
@@ -207,10 +235,22 @@ fn upkeep_comes_before_all_else() {
 }
 
 #[test]
+fn slow_renewals_do_not_keep_a_task_from_timing_out() {
+    let (agent, log) = (hermes(), running());
+    let mut worker = worker(&agent, &log, FOLLOWING, 900);
+    worker.has_just_renewed = true;
+    worker.refreshed(at(300));
+    assert_eq!(
+        next_step(&log, &worker, None, at(300)),
+        fail_and_stop("The agent did not finish in time.")
+    );
+}
+
+#[test]
 fn each_event_has_its_step() {
     use RunEvent::{Busy, Context, Lapsed, Paused, Progress, Started, Stopped, Unstoppable};
     let (text, cancel) = (RunEvent::text, || Step::Finish(Ending::Canceled));
-    let too_long = abort("The agent's id for the run or its context is too long.");
+    let too_long = fail_and_stop("The agent's id for the run or its context is too long.");
     let retry = Step::RetryLater { asked_delay: Some(MINUTE), cause: Cause::default() };
     let context = Step::ChangeSession(SessionChange::Context("c".into()));
     let question = Paused(request(PauseRequestKind::Question));
@@ -220,12 +260,12 @@ fn each_event_has_its_step() {
         (calling(), FOLLOWING, Context("c".into()), context),
         (calling(), FOLLOWING, Busy(Some(MINUTE), Cause::default()), retry),
         (calling(), FOLLOWING, RunEvent::HistoryTooLong, Step::Ignore),
-        (calling_again(), FOLLOWING, text("a"), Step::ConfirmCall(Some(text("a")))),
+        (calling_again(), FOLLOWING, text("a"), Step::ClearRetryStatus(Some(text("a")))),
         (calling_again(), FOLLOWING, text(""), Step::BufferOutput(Chunk::text(""))),
         (running(), FOLLOWING, text("a"), Step::BufferOutput(Chunk::text("a"))),
         (running(), FOLLOWING, Progress(vec![]), Step::BufferProgress(vec![])),
         (running(), FOLLOWING, RunEvent::failed("x"), fail("x")),
-        (running(), FOLLOWING, RunEvent::lost("x"), abort("x")),
+        (running(), FOLLOWING, RunEvent::lost("x"), fail_and_stop("x")),
         (running(), FOLLOWING, Stopped, fail("The run was stopped on the agent's side.")),
         (approving(), FOLLOWING, Lapsed, Step::RecordLapse),
         (canceled(running()), STOPPING, Stopped, cancel()),
@@ -233,9 +273,9 @@ fn each_event_has_its_step() {
         (canceled(running()), STOPPING, question, Step::Ignore),
         (canceled(running()), STOPPING, Unstoppable, Step::WithdrawCancel),
         (canceled(asking()), STOPPING, Unstoppable, cancel()),
-        (aborted(), STOPPING, text("a"), Step::Ignore),
-        (aborted(), STOPPING, RunEvent::lost("x"), Step::RecordUnconfirmedStop),
-        (aborted(), STOPPING, Unstoppable, Step::Settle),
+        (owing_a_stop(), STOPPING, text("a"), Step::Ignore),
+        (owing_a_stop(), STOPPING, RunEvent::lost("x"), Step::RecordUnconfirmedStop("x".into())),
+        (owing_a_stop(), STOPPING, Unstoppable, Step::Settle),
     ] {
         let (agent, case) = (hermes(), format!("{event:?} in {:?}", log.head.phase));
         let worker = worker(&agent, &log, connection, 900);

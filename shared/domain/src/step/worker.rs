@@ -46,11 +46,13 @@ pub enum Connection {
 pub struct WorkerState<'a> {
     pub agent: &'a Agent,
     pub abilities: Abilities,
-    /// Set once it has taken the lease.
-    pub id: Option<WorkerId>,
+    /// Unset until it has taken the lease.
+    pub lease_id: Option<WorkerId>,
     /// It has found the task behind others in a queue.
-    pub is_queued: bool,
+    pub waits_behind_another: bool,
     pub connection: Connection,
+    /// It has renewed the lease, and not listened to the backend since.
+    pub has_just_renewed: bool,
     pub output: Buffer,
     pub session: Session,
     /// Set between [`super::Step::ReadPeer`] and the pause that it was read for.
@@ -74,9 +76,10 @@ impl<'a> WorkerState<'a> {
         Self {
             agent,
             abilities: agent.backend.abilities(),
-            id: None,
-            is_queued: false,
+            lease_id: None,
+            waits_behind_another: false,
             connection: Connection::Closed,
+            has_just_renewed: false,
             output: Buffer::default(),
             session: Session::default(),
             peer_may_approve: None,
@@ -92,7 +95,7 @@ impl<'a> WorkerState<'a> {
     /// It has taken the lease, in an invocation that is cut off at `deadline`.
     pub fn claimed(&mut self, id: WorkerId, log: &Log, deadline: Time, now: Time) {
         let left = deadline - now;
-        self.id = Some(id);
+        self.lease_id = Some(id);
         self.output = Buffer::continuing(log);
         self.output_at = now;
         self.store_at = if log.head.origin.streamed { now } else { now + STORE_EVERY };
@@ -136,7 +139,12 @@ impl<'a> WorkerState<'a> {
 
     /// Replaces any waiting change to the same field, since a transaction takes one per item.
     pub fn change_session(&mut self, change: SessionChange) {
-        self.session_changes.retain(|it| mem::discriminant(it) != mem::discriminant(&change));
+        let field = |change: &SessionChange| match change {
+            SessionChange::Context(_) => "context",
+            SessionChange::ForgetUpTo(_) => "history",
+            SessionChange::RememberUnstoppedRun(_) | SessionChange::ForgetUnstoppedRun => "run",
+        };
+        self.session_changes.retain(|waiting| field(waiting) != field(&change));
         self.session_changes.push(change);
     }
 

@@ -6,7 +6,7 @@ use super::{Draft, Ending, Received, Refusal};
 use crate::abilities::StopMethod;
 use crate::approval::{ApprovalEvent, Decider, Decision, Verdict};
 use crate::limits::{WAKE_GRACE, WEBHOOKS_PER_TASK};
-use crate::{LogEvent, PauseReply, Phase, ReplyKind};
+use crate::{Continuation, ContinuationKind, LogEvent, Phase};
 
 impl Draft {
     /// Cancels at once if nothing runs. Otherwise the worker does, once the run has stopped.
@@ -42,12 +42,26 @@ impl Draft {
             return Err(self.not_waiting());
         }
         self.receive(received);
-        self.reply(ReplyKind::Message);
+        self.continue_with(ContinuationKind::Message);
         Ok(())
     }
 
-    /// The first decision wins. `message` is the peer's, if it is the one that decides.
-    pub fn decide(
+    /// A decision that comes in no message: the operator's, or the deadline's. The first one wins.
+    pub fn decide(&mut self, verdict: &Verdict, by: Decider) -> Result<(), Refusal> {
+        self.record_decision(verdict, by, None)
+    }
+
+    /// A peer's decision, with the message that it came in.
+    pub fn decide_by_message(
+        &mut self,
+        verdict: &Verdict,
+        by: Decider,
+        message: Message,
+    ) -> Result<(), Refusal> {
+        self.record_decision(verdict, by, Some(message))
+    }
+
+    fn record_decision(
         &mut self,
         verdict: &Verdict,
         by: Decider,
@@ -66,10 +80,11 @@ impl Draft {
         }
         let expired = verdict.expired && decision == Decision::Deny;
         self.record(LogEvent::Approval(ApprovalEvent::Decided { id, decision, by, expired }));
-        self.reply(ReplyKind::Decision(decision));
+        self.continue_with(ContinuationKind::Decision(decision));
         Ok(())
     }
 
+    /// The head counts its webhooks, which are items of their own.
     pub fn count_webhook(&mut self) -> Result<(), Refusal> {
         if self.head.webhooks >= WEBHOOKS_PER_TASK {
             return Err(Refusal::TooManyWebhooks);
@@ -82,9 +97,10 @@ impl Draft {
         self.head.webhooks = self.head.webhooks.saturating_sub(1);
     }
 
-    fn reply(&mut self, kind: ReplyKind) {
-        let reply = self.head.pause().map(|pause| PauseReply { pause: pause.clone(), kind });
-        self.head.phase = Phase::Ready(reply);
+    fn continue_with(&mut self, kind: ContinuationKind) {
+        let continuation =
+            self.head.pause().map(|pause| Continuation { pause: pause.clone(), kind });
+        self.head.phase = Phase::Ready(continuation);
         self.head.wake_at = self.now + WAKE_GRACE;
         self.set_status(State::Working, vec![]);
     }

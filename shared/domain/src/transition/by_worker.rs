@@ -64,6 +64,7 @@ impl Draft {
         Ok(())
     }
 
+    /// Notes that the task, now first in its context, waits for a free run at its agent.
     pub fn join_agent_queue(&mut self) -> Result<(), Refusal> {
         if !matches!(self.head.phase, Phase::Ready(_)) || self.head.in_agent_queue {
             return Err(Refusal::Overtaken);
@@ -74,11 +75,12 @@ impl Draft {
 
     /// Records the intent to call the backend. From here on the call may have happened.
     pub fn begin_call(&mut self) -> Result<(), Refusal> {
-        let Phase::Ready(reply) = &self.head.phase else { return Err(Refusal::Overtaken) };
+        let Phase::Ready(continuation) = &self.head.phase else { return Err(Refusal::Overtaken) };
         if self.head.cancel_requested {
             return Err(Refusal::Overtaken);
         }
-        (self.head.phase, self.head.is_first_in_context) = (Phase::Calling(reply.clone()), true);
+        (self.head.phase, self.head.is_first_in_context) =
+            (Phase::Calling(continuation.clone()), true);
         self.start_clock();
         self.renew();
         if self.head.state == State::Submitted {
@@ -93,8 +95,8 @@ impl Draft {
         asked_delay: Option<Duration>,
         cause: Option<Box<Cause>>,
     ) -> Duration {
-        if let Phase::Calling(reply) = &self.head.phase {
-            self.head.phase = Phase::Ready(reply.clone());
+        if let Phase::Calling(continuation) = &self.head.phase {
+            self.head.phase = Phase::Ready(continuation.clone());
         }
         if self.head.attempts == 0 {
             self.set_status_with_cause(State::Working, vec![Part::text(RETRYING)], cause);
@@ -108,16 +110,16 @@ impl Draft {
     }
 
     /// The backend has taken the call and knows the run as `run`.
-    pub fn running(&mut self, run: String) {
+    pub fn record_run(&mut self, run: String) {
         if matches!(self.head.phase, Phase::Calling(_)) {
             self.head.phase = Phase::Running;
         }
-        self.call_taken();
+        self.clear_retry_status();
         self.head.run = Some(run);
     }
 
     /// Withdraws the note that the call is being retried.
-    pub fn call_taken(&mut self) {
+    pub fn clear_retry_status(&mut self) {
         if std::mem::take(&mut self.head.attempts) > 0 {
             self.set_status(State::Working, vec![]);
         }
@@ -167,14 +169,14 @@ impl Draft {
                 PauseKind::Approval { id, deadline }
             }
         };
-        self.head.phase = Phase::Paused(Pause { kind, handle, live: abilities.pauses_live });
+        self.head.phase = Phase::Paused(Pause { kind, handle, live: abilities.run_survives_pause });
         self.head.attempts = 0;
         self.head.run_deadline.take_if(|_| !self.head.cancel_requested);
     }
 
     /// The backend has stopped waiting, so an answer that has not reached it never will.
     fn unpause(&mut self) {
-        let (Phase::Paused(pause) | Phase::Ready(Some(crate::PauseReply { pause, .. }))) =
+        let (Phase::Paused(pause) | Phase::Ready(Some(crate::Continuation { pause, .. }))) =
             &self.head.phase
         else {
             return;
@@ -185,10 +187,10 @@ impl Draft {
         self.set_status(State::Working, vec![]);
     }
 
-    /// The reply that was being delivered came too late.
-    pub fn reply_missed(&mut self) {
-        if let Phase::Calling(Some(reply)) = &self.head.phase {
-            self.head.phase = Phase::Ready(Some(reply.clone()));
+    /// The backend has stopped waiting, perhaps while a continuation was on its way to it.
+    pub fn record_lapse(&mut self) {
+        if let Phase::Calling(Some(continuation)) = &self.head.phase {
+            self.head.phase = Phase::Ready(Some(continuation.clone()));
         }
         self.unpause();
     }
@@ -210,7 +212,7 @@ impl Draft {
     }
 
     /// The backend will not stop the run, so it goes on.
-    pub fn cancel_refused(&mut self) {
+    pub fn withdraw_cancel(&mut self) {
         self.head.cancel_requested = false;
         if self.head.pause().is_some() {
             self.head.run_deadline = None;
@@ -218,7 +220,7 @@ impl Draft {
     }
 
     /// Fails the task although its run may be alive. It keeps its queues until that is stopped.
-    pub fn abort(&mut self, failure: Failure, abilities: Abilities) {
+    pub fn fail_and_stop_run(&mut self, failure: Failure, abilities: Abilities) {
         if self.head.state.is_terminal() {
             return;
         }
@@ -242,7 +244,7 @@ impl Draft {
     }
 
     /// A stop that an ended task owes was not confirmed. Its context cannot wait for ever.
-    pub fn stop_unconfirmed(&mut self) {
+    pub fn record_unconfirmed_stop(&mut self) {
         let gives_up = self.head.is_on_last_stop();
         self.head.attempts += 1;
         if gives_up { self.settle() } else { self.release(self.now + RECHECK) }

@@ -17,8 +17,8 @@ use crate::config::{Agent, TenantConfig};
 use crate::limits::WAKE_GRACE;
 use crate::webhook::Registration;
 use crate::{
-    AgentId, Cause, ContextId, Entry, Failure, Head, Log, LogEvent, Origin, Owner, Pause,
-    PauseKind, PauseReply, Phase, Seq, TaskId, Time,
+    AgentId, Cause, ContextId, Continuation, Entry, Failure, Head, Log, LogEvent, Origin, Owner,
+    Pause, PauseKind, Phase, Seq, TaskId, Time,
 };
 
 /// Why a transition does not apply.
@@ -189,7 +189,7 @@ impl Draft {
     }
 
     fn set_final_status(&mut self, ending: Ending) {
-        if let Phase::Paused(pause) | Phase::Ready(Some(PauseReply { pause, .. })) =
+        if let Phase::Paused(pause) | Phase::Ready(Some(Continuation { pause, .. })) =
             &self.head.phase
         {
             self.lapse(&pause.clone());

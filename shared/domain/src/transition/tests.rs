@@ -6,7 +6,7 @@ use crate::run::{PauseRequest, PauseRequestKind};
 use crate::{CancelOutcome, WorkerId};
 
 fn abilities(stop: StopMethod) -> Abilities {
-    Abilities { stop, pauses_live: true, ..Agent::default().backend.abilities() }
+    Abilities { stop, run_survives_pause: true, ..Agent::default().backend.abilities() }
 }
 
 fn calling() -> Log {
@@ -14,7 +14,7 @@ fn calling() -> Log {
 }
 
 fn running() -> Log {
-    calling().with(0, |draft| draft.running("r".to_owned()))
+    calling().with(0, |draft| draft.record_run("r".to_owned()))
 }
 
 fn completed() -> Log {
@@ -73,7 +73,7 @@ fn an_aborted_task_keeps_its_place_only_while_its_run_can_be_stopped() {
         (calling(), Abilities { stops_without_id: true, ..by_request }, Phase::Stopping),
         (running(), self::abilities(StopMethod::Never), Phase::Settled),
     ] {
-        let head = log.with(1, |draft| draft.abort("x".into(), abilities)).head;
+        let head = log.with(1, |draft| draft.fail_and_stop_run("x".into(), abilities)).head;
         assert_eq!((head.state, head.phase), (State::Failed, phase));
     }
 }
@@ -82,14 +82,14 @@ fn an_aborted_task_keeps_its_place_only_while_its_run_can_be_stopped() {
 fn a_state_that_has_ended_never_changes() {
     let changed = completed()
         .with(1, |draft| draft.finish(Ending::Canceled))
-        .with(2, |draft| draft.abort("x".into(), abilities(StopMethod::ByRequest)));
+        .with(2, |draft| draft.fail_and_stop_run("x".into(), abilities(StopMethod::ByRequest)));
     assert_eq!((changed.head, changed.entries), (completed().head, completed().entries));
 }
 
 #[test]
 fn only_the_first_decision_counts_and_only_in_time() {
     let ((log, verdict), operator) = (approving(), || Decider::Operator("op".to_owned()));
-    let decided = log.clone().with(1, |draft| draft.decide(&verdict, operator(), None));
+    let decided = log.clone().with(1, |draft| draft.decide(&verdict, operator()));
     assert_eq!(decided.approvals()[0].outcome, ApprovalState::Approved);
     let other = Verdict::new("other", Decision::Approve);
     for (log, verdict, by, now, refusal) in [
@@ -98,6 +98,6 @@ fn only_the_first_decision_counts_and_only_in_time() {
         (&log, &other, operator(), 1, Refusal::NoSuchApproval),
         (&log, &verdict, Decider::Peer(peer().name), 1, Refusal::NotWaiting),
     ] {
-        assert_eq!(Draft::of(log, at(now)).decide(verdict, by, None), Err(refusal));
+        assert_eq!(Draft::of(log, at(now)).decide(verdict, by), Err(refusal));
     }
 }

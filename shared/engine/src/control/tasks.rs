@@ -5,7 +5,7 @@ use domain::{CancelOutcome, Head, Log, PeerName, TaskId, TaskKey};
 use protocol::State;
 
 use super::{ControlError, Operator, refuse, several_at_once};
-use crate::follow::CANCEL_WAIT;
+use crate::follow::{CANCEL_WAIT, Interruption};
 use crate::store::Filter;
 use crate::{Follower, Interest, ServiceError, UpdateError};
 
@@ -50,8 +50,13 @@ impl Operator {
     pub async fn cancel(&self, id: TaskId) -> Result<Head, ControlError> {
         let (log, config) = (self.task(id).await?, self.config().await?);
         let now = self.engine.now();
-        let follower = Follower::new(&self.engine, log, Interest::Outcome, now);
-        let head = follower.cancel(&config, now + CANCEL_WAIT).await?.head;
+        let mut follower = Follower::new(&self.engine, log, Interest::Outcome, now);
+        if let Some(Interruption::Store(error)) =
+            follower.cancel(&config, now + CANCEL_WAIT).await?
+        {
+            return Err(error.into());
+        }
+        let head = follower.log.head;
         match head.cancel_outcome() {
             CancelOutcome::Canceled => Ok(head),
             CancelOutcome::Pending => refuse(format!(
@@ -89,9 +94,7 @@ impl Operator {
         let (mut log, verdict) = (self.task(task).await?, Verdict::new(id, decision));
         let outcome = self
             .engine
-            .update(&mut log, |draft| {
-                draft.decide(&verdict, Decider::Operator(by.to_owned()), None)
-            })
+            .update(&mut log, |draft| draft.decide(&verdict, Decider::Operator(by.to_owned())))
             .await;
         let Some(approval) = log.approvals().into_iter().find(|it| it.approval_id == id) else {
             return unknown();

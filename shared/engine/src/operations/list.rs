@@ -48,7 +48,7 @@ impl Handler {
             .transpose()?;
         self.admitted().await?;
 
-        let (engine, owner) = (self.engine(), &self.request.caller.owner);
+        let (engine, owner) = (self.engine(), &self.request.peer.owner);
         let total = async {
             match &cursor {
                 Some(cursor) => Ok(cursor.total),
@@ -109,7 +109,7 @@ impl Handler {
         filter: &Filter,
         view: ViewOptions,
     ) -> Result<Option<Task>, ServiceError> {
-        let (engine, owner) = (self.engine(), &self.request.caller.owner);
+        let (engine, owner) = (self.engine(), &self.request.peer.owner);
         let wanted =
             |task: &domain::Head| task.owner == *owner && filter.still_matches(task, engine.now());
         let key = TaskKey { tenant: owner.tenant.clone(), id: listed.id };
@@ -128,7 +128,7 @@ impl Handler {
 
     fn seal(&self, after: Listed, total: usize, filter: &Filter) -> String {
         let Filter { state, context, agent, since } = filter;
-        let sealed = (&self.request.caller.owner, after, total, state, context, agent, since);
+        let sealed = (&self.request.peer.owner, after, total, state, context, agent, since);
         domain::digest(Json::of(&sealed).as_str())[..24].to_owned()
     }
 

@@ -1,14 +1,14 @@
 //! The eleven operations of A2A, whatever binding or dialect they came in.
 //!
-//! A binding authenticates the peer, makes a [`PeerRequest`], and gives each [`Operation`] that it
-//! decodes to a [`Handler`]. Nothing here reads a header or writes a byte.
+//! A host calls [`Engine::authenticate`] and makes a [`PeerRequest`]. Its binding then gives each
+//! [`Operation`] that it decodes to a [`Handler`]. Nothing here reads a header or writes a byte.
 
 mod list;
-mod push;
 mod rate_limit;
 mod send;
 mod task;
 mod wait;
+mod webhooks;
 
 use std::sync::Arc;
 
@@ -25,20 +25,20 @@ use protocol::{
 use self::rate_limit::Permit;
 use crate::{AuthenticatedPeer, Engine};
 
-/// What a peer asks for.
+/// What a peer asks for. A2A calls a webhook a push notification config.
 pub enum Operation {
     Send(Box<SendMessage>, SendMode),
     Get(TaskQuery),
     List(ListTasks),
     Cancel(TaskQuery),
     Subscribe(TaskQuery),
-    CreatePush(PushConfig),
-    GetPush(PushConfigRef),
-    ListPush(PushConfigRef),
-    DeletePush(PushConfigRef),
-    /// The card names the gateway at `origin`, unless the config advertises another URL.
+    CreateWebhook(PushConfig),
+    GetWebhook(PushConfigRef),
+    ListWebhooks(PushConfigRef),
+    DeleteWebhook(PushConfigRef),
+    /// The card names the gateway at `base_url`, unless the config advertises another URL.
     ExtendedCard {
-        origin: String,
+        base_url: String,
     },
 }
 
@@ -86,7 +86,7 @@ pub struct RequestOptions {
     /// It names the version of A2A that it speaks.
     pub names_version: bool,
     /// It activates [`domain::delivery::TOKENS_EXTENSION`].
-    pub asks_for_tokens: bool,
+    pub wants_chunks: bool,
     /// The last event of a stream that the peer has seen. A malformed id fails only a stream.
     pub resumes_after: Result<Option<Seq>, Error>,
     /// The gateways that it has passed.
@@ -99,7 +99,7 @@ pub struct RequestOptions {
 /// One authenticated request. It has one operation, or several if it is a batch.
 pub struct PeerRequest {
     engine: Arc<Engine>,
-    caller: AuthenticatedPeer,
+    peer: AuthenticatedPeer,
     scope: Scope,
     options: RequestOptions,
     received: Time,
@@ -108,13 +108,14 @@ pub struct PeerRequest {
 
 /// Carries out one operation of a request. [`PeerRequest::handler`] makes one.
 pub struct Handler {
-    /// Of the reply. Finding a task that was sent with [`Self::has_slash_name`] in 1.0 changes it.
+    /// The reply's dialect. Loading a task that was sent in 1.0 by a method name of 0.3 may switch
+    /// it to 1.0.
     pub dialect: Dialect,
-    /// The method had a name of 0.3, which OpenClaw also uses in 1.0.
-    pub has_slash_name: bool,
+    /// The method had a name of 0.3, such as `tasks/get`, which OpenClaw also uses in 1.0.
+    pub has_v03_method_name: bool,
     request: Arc<PeerRequest>,
     /// By the request, or by the message that it sends.
-    asks_for_tokens: bool,
+    wants_chunks: bool,
     permit: Permit,
 }
 
@@ -122,13 +123,13 @@ impl PeerRequest {
     /// `agent` is the one that the request is addressed to, if any.
     pub fn new(
         engine: Arc<Engine>,
-        caller: AuthenticatedPeer,
+        peer: AuthenticatedPeer,
         agent: Option<domain::AgentId>,
         options: RequestOptions,
     ) -> Arc<Self> {
-        let scope = Scope { tenant: caller.owner.tenant.clone(), agent };
+        let scope = Scope { tenant: peer.owner.tenant.clone(), agent };
         let (received, span) = (engine.now(), tracing::Span::current());
-        Arc::new(Self { engine, caller, scope, options, received, span })
+        Arc::new(Self { engine, peer, scope, options, received, span })
     }
 
     /// How long ago it was authenticated.
@@ -156,8 +157,8 @@ impl From<Reply> for Outcome {
 
 impl Handler {
     fn new(request: &Arc<PeerRequest>, permit: Permit) -> Self {
-        let (request, asks_for_tokens) = (request.clone(), request.options.asks_for_tokens);
-        Self { dialect: Dialect::V1, has_slash_name: false, request, asks_for_tokens, permit }
+        let (request, wants_chunks) = (request.clone(), request.options.wants_chunks);
+        Self { dialect: Dialect::V1, has_v03_method_name: false, request, wants_chunks, permit }
     }
 
     /// An operation that could not be decoded is passed as its error, since it still counts against
@@ -183,32 +184,32 @@ impl Handler {
             Operation::List(list) => self.list(&list).await?.into(),
             Operation::Cancel(query) => self.cancel(&query).await?,
             Operation::Subscribe(query) => self.subscribe(&query).await?,
-            Operation::CreatePush(config) => self.create_push(config).await?.into(),
-            Operation::GetPush(which) => self.get_push(&which).await?.into(),
-            Operation::ListPush(which) => Reply::Webhooks(self.webhooks(&which).await?).into(),
-            Operation::DeletePush(which) => self.delete_push(&which).await?.into(),
-            Operation::ExtendedCard { origin } => self.extended_card(&origin)?.into(),
+            Operation::CreateWebhook(config) => self.create_webhook(config).await?.into(),
+            Operation::GetWebhook(which) => self.get_webhook(&which).await?.into(),
+            Operation::ListWebhooks(which) => Reply::Webhooks(self.webhooks(&which).await?).into(),
+            Operation::DeleteWebhook(which) => self.delete_webhook(&which).await?.into(),
+            Operation::ExtendedCard { base_url } => self.extended_card(&base_url)?.into(),
         })
     }
 
-    fn extended_card(&self, origin: &str) -> Result<Reply, Error> {
-        let PeerRequest { caller, scope, .. } = &*self.request;
-        let card = card::extended(&caller.config, scope, origin, &caller.peer);
+    fn extended_card(&self, base_url: &str) -> Result<Reply, Error> {
+        let PeerRequest { peer, scope, .. } = &*self.request;
+        let card = card::extended(&peer.config, scope, base_url, &peer.record);
         card.map(Reply::Card).ok_or_else(no_such_agent)
     }
 
     /// The peer's task with this id, once the operation is admitted.
     async fn task(&mut self, id: &str) -> Result<Log, Error> {
-        let PeerRequest { engine, caller, scope, options, span, .. } = &*self.request;
+        let PeerRequest { engine, peer, scope, options, span, .. } = &*self.request;
         let load = async {
             let Ok(id) = id.parse() else { return Ok(None) };
-            Ok(engine.load_own(&caller.owner, id).await?)
+            Ok(engine.load_own(&peer.owner, id).await?)
         };
         let ((), log) = tokio::try_join!(biased; self.admitted(), load)?;
         let in_scope = |log: &Log| scope.agent.as_ref().is_none_or(|it| *it == log.head.agent);
         let log = log.filter(in_scope).ok_or_else(Error::task_not_found)?;
         span.record("task", tracing::field::display(log.head.id));
-        if log.head.origin.slash_in_v1 && !options.names_version {
+        if log.head.origin.has_v03_name_in_v1 && !options.names_version {
             self.dialect = Dialect::V1;
         }
         Ok(log)
@@ -219,7 +220,7 @@ impl Handler {
     }
 
     fn delivery(&self) -> Delivery {
-        self.request.caller.peer.settings.delivery(self.asks_for_tokens)
+        self.request.peer.record.settings.delivery(self.wants_chunks)
     }
 
     /// How this peer sees a task, with at most `history` messages.

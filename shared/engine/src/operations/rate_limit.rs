@@ -77,14 +77,14 @@ impl PeerRequest {
     }
 
     async fn count(&self, allowance: Allowance, wanted: u64) -> Result<Admission, ServiceError> {
-        let Self { engine, caller, .. } = self;
-        let own_limit = caller.peer.settings.rate_limit_per_minute;
-        let limit = match (own_limit.unwrap_or(caller.config.rate_limit_per_minute), allowance) {
+        let Self { engine, peer, .. } = self;
+        let own_limit = peer.record.settings.rate_limit_per_minute;
+        let limit = match (own_limit.unwrap_or(peer.config.rate_limit_per_minute), allowance) {
             (UNLIMITED, _) => return Ok(Admission { operations: wanted, retry_after: 0 }),
             (limit, Allowance::Requests) => limit,
             (limit, Allowance::Polls) => limit * POLLS_PER_REQUEST,
         };
-        let (key, since) = (allowance.key(&caller.owner), engine.now());
+        let (key, since) = (allowance.key(&peer.owner), engine.now());
         let mut window = engine.rate_windows.get(&key).unwrap_or_default();
         loop {
             let now = engine.now();
@@ -113,13 +113,13 @@ impl Handler {
         if self.permit.index >= operations {
             return Err(ErrorKind::Exhausted
                 .because("Peer is rate limited")
-                .retry_after(retry_after));
+                .retry_after_secs(retry_after));
         }
         Ok(())
     }
 
     /// Starts the count, and fails if its verdict is already known to be a refusal.
-    pub(super) fn not_yet_refused(&self) -> Result<(), Error> {
+    pub(super) fn start_rate_count(&self) -> Result<(), Error> {
         self.admitted().now_or_never().unwrap_or(Ok(()))
     }
 

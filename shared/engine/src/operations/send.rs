@@ -1,4 +1,4 @@
-//! SendMessage and SendStreamingMessage: a new task, or the reply that one waits for.
+//! SendMessage and SendStreamingMessage: a new task, or the input that one waits for.
 //!
 //! [`domain::send`] decides what a message does. This module stores that and replies.
 
@@ -9,6 +9,7 @@ use domain::limits::QUEUED_PER_CONTEXT;
 use domain::send::{Incoming, Sender};
 use domain::webhook::Registration;
 use domain::{Draft, Log, Origin};
+use futures_util::future::{join, try_join};
 use protocol::{Dialect, Error, ErrorKind, SendMessage};
 
 use super::wait::{ClosesAt, OpenWait};
@@ -21,7 +22,7 @@ impl Handler {
         mut send: SendMessage,
         mode: SendMode,
     ) -> Result<Outcome, Error> {
-        self.asks_for_tokens |= send.message.extensions.iter().any(|uri| uri == TOKENS_EXTENSION);
+        self.wants_chunks |= send.message.extensions.iter().any(|uri| uri == TOKENS_EXTENSION);
         let (origin, history) = (self.origin(&send, mode), send.configuration.history_length);
         let webhook = send.configuration.task_push_notification_config.take();
         let message = Incoming::check(send)?;
@@ -38,11 +39,13 @@ impl Handler {
         match (stored, slot) {
             (Ok(log), Some(slot)) => Ok(slot.stream(log, view, ClosesAt::EndOrQuestion)),
             (Ok(log), None) if mode == SendMode::Blocking && !log.head.state.ends_a_send() => {
-                let timeout = Duration::from_millis(self.request.caller.config.reply_timeout_ms);
+                let timeout = Duration::from_millis(self.request.peer.config.reply_timeout_ms);
                 let wait = self.request.clone().wait(log, timeout, |task| task.state.ends_a_send());
-                Ok(Outcome::Later(Box::pin(async move { Reply::Sent(wait.await.reply(view)) })))
+                Ok(Outcome::Later(Box::pin(
+                    async move { Reply::Sent(wait.await.view_for_send(view)) },
+                )))
             }
-            (Ok(log), None) => Ok(Reply::Sent(log.reply(view)).into()),
+            (Ok(log), None) => Ok(Reply::Sent(log.view_for_send(view)).into()),
             (Err(error), Some(slot)) => {
                 slot.close().await;
                 Err(error)
@@ -62,13 +65,17 @@ impl Handler {
         let (engine, sender) = (self.engine(), self.request.sender());
         let (new, agent) = message.new_task(sender, origin, webhook, || engine.random())?;
 
-        // Three round trips at once, unless the peer is known to be over its limit.
-        self.not_yet_refused()?;
-        let (admitted, opened, earlier) = tokio::join!(biased; self.admitted(), self.slot_for(mode), engine.store.tasks.earlier(&new));
+        // The rate count, the slot and the reads go at once, unless the peer is known to be over
+        // its limit.
+        self.start_rate_count()?;
+        let reads = async { Ok(engine.store.tasks.read_queue_and_duplicate(&new).await?) };
+        let (found, opened) = join(try_join(self.admitted(), reads), self.slot_for(mode)).await;
+        // The slot is kept first, so that it is given back if the send is refused.
         *slot = opened?;
-        admitted?;
+        let ((), found) = found?;
 
-        match engine.create(&new, (sender.config, agent), earlier?).await? {
+        // This also wakes the worker.
+        match engine.create(&new, (sender.config, agent), found).await? {
             Created::New(log) => {
                 tracing::info!(task = %new.id, agent = %new.agent, "accepted a task");
                 Ok(log)
@@ -76,7 +83,7 @@ impl Handler {
             Created::Duplicate(log) => Ok(log),
             Created::ContextFull => {
                 let why = format!("The context already has {QUEUED_PER_CONTEXT} unfinished tasks");
-                Err(ErrorKind::Exhausted.because(why).retry_after(5))
+                Err(ErrorKind::Exhausted.because(why).retry_after_secs(5))
             }
         }
     }
@@ -117,7 +124,7 @@ impl Handler {
         let options = &self.request.options;
         Origin {
             streamed: mode == SendMode::Streamed && self.delivery() != Delivery::Answer,
-            slash_in_v1: self.has_slash_name && self.dialect == Dialect::V1,
+            has_v03_name_in_v1: self.has_v03_method_name && self.dialect == Dialect::V1,
             accepts_only_json: self.dialect == Dialect::V03
                 && send.configuration.accepts_only_json(),
             hops: options.hops,
@@ -129,6 +136,6 @@ impl Handler {
 
 impl PeerRequest {
     fn sender(&self) -> Sender<'_> {
-        Sender { peer: &self.caller.peer, scope: &self.scope, config: &self.caller.config }
+        Sender { peer: &self.peer.record, scope: &self.scope, config: &self.peer.config }
     }
 }

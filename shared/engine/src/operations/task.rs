@@ -22,11 +22,12 @@ impl Handler {
         let has_ended = || ErrorKind::TaskNotCancelable.because("The task has already ended");
         // Until the first byte is due, the reply can still be a refusal.
         let deadline = request.within_limit(request.received + KEEP_ALIVE);
-        let follower = request.follower(log, Interest::Outcome);
-        let log = match follower.cancel(&request.caller.config, deadline).await {
+        let mut follower = request.follower(log, Interest::Outcome);
+        match follower.cancel(&request.peer.config, deadline).await {
             Err(UpdateError::Refused(Refusal::Ended)) => return Err(has_ended()),
-            outcome => outcome?,
-        };
+            outcome => _ = outcome?,
+        }
+        let log = follower.log;
         match log.head.cancel_outcome() {
             CancelOutcome::Canceled => Ok(Reply::Task(log.view(view)).into()),
             CancelOutcome::EndedOtherwise => Err(has_ended()),

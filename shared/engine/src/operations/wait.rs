@@ -29,7 +29,7 @@ pub(super) enum ClosesAt {
 }
 
 impl ClosesAt {
-    fn is(self, state: State) -> bool {
+    fn is_reached_by(self, state: State) -> bool {
         match self {
             Self::End => state.is_terminal(),
             Self::EndOrQuestion => state.ends_a_send(),
@@ -46,22 +46,20 @@ impl PeerRequest {
         timeout: Duration,
         is_done: fn(&Head) -> bool,
     ) -> Log {
-        let follow = |log, deadline| {
-            self.follower(log, Interest::Outcome).until(self.within_limit(deadline), is_done)
-        };
-        let log = follow(log, self.engine.now() + FREE_WAIT).await;
-        if is_done(&log.head) {
-            return log;
+        let mut follower = self.follower(log, Interest::Outcome);
+        if follower.until(self.within_limit(self.engine.now() + FREE_WAIT), is_done).await.is_err()
+        {
+            let deadline = (self.received + timeout).min(self.options.deadline);
+            if let Ok(Some(slot)) = self.open_wait(deadline).await {
+                _ = follower.until(self.within_limit(deadline), is_done).await;
+                slot.close().await;
+            }
         }
-        let deadline = (self.received + timeout).min(self.options.deadline);
-        let Ok(Some(slot)) = self.open_wait(deadline).await else { return log };
-        let log = follow(log, deadline).await;
-        slot.close().await;
-        log
+        follower.log
     }
 
     pub(super) fn follower(&self, log: Log, interest: Interest) -> Follower<'_> {
-        Follower::new(&self.engine, log, interest, self.received).for_peer(&self.caller)
+        Follower::new(&self.engine, log, interest, self.received).for_peer(&self.peer)
     }
 
     /// `deadline`, or shortly before the host cuts the request off if that is sooner.
@@ -71,10 +69,10 @@ impl PeerRequest {
     }
 
     async fn open_wait(self: &Arc<Self>, until: Time) -> Result<Option<OpenWait>, ServiceError> {
-        let Self { engine, caller, .. } = &**self;
-        let capacity = caller.config.max_open_waits;
+        let Self { engine, peer, .. } = &**self;
+        let capacity = peer.config.max_open_waits;
         let slot =
-            engine.store.quotas.open_wait(&caller.owner, capacity, until, engine.now()).await?;
+            engine.store.quotas.open_wait(&peer.owner, capacity, until, engine.now()).await?;
         Ok(slot.map(|slot| OpenWait { request: self.clone(), slot: Some(slot) }))
     }
 
@@ -88,10 +86,11 @@ impl PeerRequest {
 impl Handler {
     /// Takes one of the peer's slots for a stream.
     pub(super) async fn open_stream(&self) -> Result<OpenWait, Error> {
-        self.not_yet_refused()?;
+        self.start_rate_count()?;
         self.request.options.resumes_after.clone()?;
-        let full =
-            || ErrorKind::Exhausted.because("The peer has too many open streams").retry_after(5);
+        let full = || {
+            ErrorKind::Exhausted.because("The peer has too many open streams").retry_after_secs(5)
+        };
         self.request.open_wait(self.request.options.deadline).await?.ok_or_else(full)
     }
 }
@@ -111,7 +110,7 @@ impl OpenWait {
             let resumes_after = request.options.resumes_after.clone().ok().flatten();
             let resumes_after = resumes_after.filter(|seq| *seq <= log.seq());
             if resumes_after.is_none() {
-                let (event, last) = (StreamEvent::Task(log.reply(view)), closes_at.is(log.head.state));
+                let (event, last) = (StreamEvent::Task(log.view_for_send(view)), closes_at.is_reached_by(log.head.state));
                 yield Ok(Update { seq: log.seq(), event, last });
             }
             let mut feed = Feed::after(&log, resumes_after.unwrap_or(log.seq()), view.delivery);
@@ -120,18 +119,18 @@ impl OpenWait {
             let deadline = request.within_limit(request.options.deadline);
             'open: loop {
                 for (seq, event) in feed.updates(&follower.log) {
-                    let last = matches!(&event, StreamEvent::StatusUpdate(it) if closes_at.is(it.status.state));
+                    let last = matches!(&event, StreamEvent::StatusUpdate(it) if closes_at.is_reached_by(it.status.state));
                     yield Ok(Update { seq, event, last });
                     if last {
                         break 'open;
                     }
                 }
-                if closes_at.is(follower.log.head.state) {
+                if closes_at.is_reached_by(follower.log.head.state) {
                     break;
                 }
                 let advance = async { follower.advance(deadline).await.and(follower.confirm_token().await) };
-                if let Err(error) = advance.instrument(request.span.clone()).await {
-                    yield Err(error);
+                if let Err(interruption) = advance.instrument(request.span.clone()).await {
+                    yield Err(interruption.into());
                     break;
                 }
             }
@@ -146,7 +145,7 @@ impl OpenWait {
     }
 }
 
-/// For a peer that hangs up where the host passes that on. Lambda lets the stream run out.
+/// Frees the slot when the peer disconnects. Lambda does not report that, and lets the stream run on.
 impl Drop for OpenWait {
     fn drop(&mut self) {
         if let (Some(slot), Ok(runtime)) = (self.slot.take(), tokio::runtime::Handle::try_current())

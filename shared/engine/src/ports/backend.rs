@@ -109,7 +109,7 @@ pub struct Turn {
     pub seq: Seq,
 }
 
-/// The reply to a pause.
+/// What a paused run goes on with.
 #[derive(Debug)]
 pub struct Resumption {
     pub run: String,

@@ -98,8 +98,8 @@ pub fn key_secret(tenant: &Tenant, key: &str) -> String {
     format!("{tenant}/keys/{key}")
 }
 
-/// What a worker is woken for. It says only where to look: what to do is read from the store, so
-/// a job that comes late or twice does no harm.
+/// What a worker is woken for. What to do is decided from the stored task, so a job that comes
+/// late or twice does no harm.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Job {
@@ -107,8 +107,8 @@ pub enum Job {
     Run {
         task: TaskKey,
         /// The task as just stored, which saves the worker a read.
-        #[serde(default, with = "record")]
-        fresh: Option<Box<Log>>,
+        #[serde(default, rename = "fresh", with = "record")]
+        stored_log: Option<Box<Log>>,
     },
     /// Call a task's webhooks.
     Deliver(TaskKey),
@@ -118,7 +118,7 @@ pub enum Job {
 
 impl Job {
     pub fn run(task: TaskKey) -> Self {
-        Self::Run { task, fresh: None }
+        Self::Run { task, stored_log: None }
     }
 }
 

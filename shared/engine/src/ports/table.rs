@@ -51,6 +51,7 @@ impl Item {
         Self::of_text(key, write, Json::of(value).as_str().to_owned(), expires)
     }
 
+    /// An item whose body is `body` as it is.
     pub fn of_text(key: ItemKey, write: WriteId, body: String, expires: Option<Time>) -> Self {
         Self { key, write, body, expires, due: None, listing: None }
     }

@@ -94,6 +94,7 @@ impl Listings {
         Ok(listed.filter(|listed| Some(*listed) != after).take(limit).collect())
     }
 
+    /// How many tasks match. This reads the index for all of the owner's.
     pub async fn count(
         &self,
         owner: &Owner,

@@ -29,7 +29,7 @@ pub(crate) use self::quotas::{Allowance, Quotas, WaitSlot};
 pub use self::record::{HasRecord, Stored};
 pub use self::sessions::Sessions;
 pub use self::tasks::Tasks;
-pub(crate) use self::tasks::{Attempt, Earlier, ExtraWrite, Tail};
+pub(crate) use self::tasks::{Attempt, ExtraWrite, QueueAndDuplicate, Tail};
 pub use self::webhooks::{StoredWebhook, Webhooks};
 use crate::ServiceError;
 use crate::ports::table::{Condition, Item, ItemKey, Write};

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use domain::history::{self, Session, SessionChange};
+use domain::history::{self, Session, SessionChange, UnstoppedRun};
 use domain::limits::HISTORY_BYTES;
 use domain::text::cut;
 use domain::{Draft, Head, Log, Time, WriteId};
@@ -16,6 +16,7 @@ use crate::ports::table::{BODY_BYTES, Condition, Item, ItemKey, Range, Write};
 const CONTEXT: &str = "~context";
 const FORGOTTEN: &str = "~forgotten";
 const UNSTOPPED_RUN: &str = "~run";
+const NO_RUN_ID: &str = "";
 const THIRTY_DAYS: Duration = Duration::from_secs(30 * 86_400);
 
 fn key(task: &Head, sk: impl ToString) -> ItemKey {
@@ -39,17 +40,19 @@ pub(super) fn turn(log: &Log, completed: &Draft, write: WriteId) -> Write {
 }
 
 pub(super) fn change(task: &Head, change: &SessionChange, write: WriteId) -> Write {
-    let put = |sk, value, expires| {
-        Write::put(Item::new(key(task, sk), write, value, Some(expires)), Condition::None)
+    let put = |sk, value: &str, expires| {
+        Write::put(Item::new(key(task, sk), write, &value, Some(expires)), Condition::None)
     };
     match change {
         SessionChange::Context(id) => put(CONTEXT, id, task.kept_until()),
         SessionChange::ForgetUpTo(turn) => put(FORGOTTEN, turn, task.kept_until()),
         // That run may hold the session long after its task is gone.
-        SessionChange::UnstoppedRun(Some(run)) => {
-            put(UNSTOPPED_RUN, run, task.kept_until() + THIRTY_DAYS)
-        }
-        SessionChange::UnstoppedRun(None) => {
+        SessionChange::RememberUnstoppedRun(run) => put(
+            UNSTOPPED_RUN,
+            run.id.as_deref().unwrap_or(NO_RUN_ID),
+            task.kept_until() + THIRTY_DAYS,
+        ),
+        SessionChange::ForgetUnstoppedRun => {
             Write::Delete(key(task, UNSTOPPED_RUN), Condition::None)
         }
     }
@@ -74,7 +77,10 @@ impl Sessions {
             match item.key.sk.as_str() {
                 CONTEXT => session.context = item.parse()?,
                 FORGOTTEN => forgotten = item.parse()?,
-                UNSTOPPED_RUN => session.unstopped_run = item.parse()?,
+                UNSTOPPED_RUN => {
+                    let id = item.parse::<Option<String>>()?.filter(|id| id != NO_RUN_ID);
+                    session.unstopped_run = Some(UnstoppedRun { id });
+                }
                 turn if turn > forgotten.as_str() && newest.len() < turns => newest.push(item),
                 _ => {}
             }

@@ -33,9 +33,9 @@ pub(crate) struct Tail {
 }
 
 /// What came before a new task: its context's queue, and any earlier copy of its message.
-pub(crate) struct Earlier {
+pub(crate) struct QueueAndDuplicate {
     queue: Queue,
-    copy: Option<(FingerprintRecord, WriteId)>,
+    duplicate: Option<(FingerprintRecord, WriteId)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -62,7 +62,7 @@ pub(crate) struct Attempt<'a> {
     pub(crate) extra: Option<ExtraWrite<'a>>,
 }
 
-impl Earlier {
+impl QueueAndDuplicate {
     /// How many unfinished tasks the context has.
     pub(crate) fn queued(&self) -> usize {
         self.queue.tasks().len()
@@ -70,7 +70,10 @@ impl Earlier {
 
     /// The task that the same message started, within the window for resends.
     pub(crate) fn first_task(&self, now: Time) -> Option<TaskId> {
-        self.copy.as_ref().filter(|(copy, _)| now < copy.until).map(|(copy, _)| copy.task)
+        self.duplicate
+            .as_ref()
+            .filter(|(duplicate, _)| now < duplicate.until)
+            .map(|(duplicate, _)| duplicate.task)
     }
 }
 
@@ -131,7 +134,10 @@ impl Tasks {
     }
 
     /// The reads that [`Self::insert`] needs.
-    pub(crate) async fn earlier(&self, new: &NewTask) -> Result<Earlier, ServiceError> {
+    pub(crate) async fn read_queue_and_duplicate(
+        &self,
+        new: &NewTask,
+    ) -> Result<QueueAndDuplicate, ServiceError> {
         let key = keys::context_queue(&new.owner, &new.context);
         let queue = async {
             if new.origin.opens_context {
@@ -140,29 +146,29 @@ impl Tasks {
                 Queue::read(&self.0, key).await
             }
         };
-        let copy = async {
+        let duplicate = async {
             let Some(fingerprint) = &new.fingerprint else { return Ok(None) };
             let item = self.0.table.get(&keys::fingerprint(&new.owner, fingerprint)).await?;
             item.map(|item| Ok((item.parse()?, item.write))).transpose()
         };
-        let (queue, copy) = try_join(queue, copy).await?;
-        Ok(Earlier { queue, copy })
+        let (queue, duplicate) = try_join(queue, duplicate).await?;
+        Ok(QueueAndDuplicate { queue, duplicate })
     }
 
     /// Stores a new task with its place in the queue, its fingerprint and its webhook, unless
-    /// `earlier` has changed. Returns it with the jobs that it needs.
+    /// what it `found` has changed. Returns it with the jobs that it needs.
     pub(crate) async fn insert(
         &self,
         new: &NewTask,
         (config, agent): (&TenantConfig, &Agent),
-        earlier: Earlier,
+        found: QueueAndDuplicate,
         write: WriteId,
         now: Time,
     ) -> Result<(Log, Vec<Job>), ServiceError> {
-        let draft = Draft::create(new, config, agent, earlier.queued(), now);
+        let draft = Draft::create(new, config, agent, found.queued(), now);
         let mut log = Log { head: draft.head, write, entries: draft.entries };
         log.head.seq = log.seq();
-        log.head.origin.joined_alone = (earlier.queued() == 0).then_some(write);
+        log.head.origin.joined_alone = (found.queued() == 0).then_some(write);
         let head = &log.head;
 
         let batch = batch::prepare(&self.0, head, 1, &log.entries, write).await?;
@@ -173,15 +179,18 @@ impl Tasks {
         ];
         let mut jobs = Vec::new();
         if head.phase != Phase::Settled {
-            writes.push(earlier.queue.joined_by(head, 1, write));
-            jobs.push(Job::Run { task: head.key(), fresh: is_small.then(|| log.clone().into()) });
+            writes.push(found.queue.joined_by(head, 1, write));
+            jobs.push(Job::Run {
+                task: head.key(),
+                stored_log: is_small.then(|| log.clone().into()),
+            });
         }
         if let Some(fingerprint) = &new.fingerprint {
             let until = now + Duration::from_millis(config.dedupe_window_ms);
             let (key, expires) =
                 (keys::fingerprint(&head.owner, fingerprint), until.min(head.kept_until()));
             let record = FingerprintRecord { task: head.id, until };
-            let unchanged = earlier.copy.map(|(_, write)| write).into();
+            let unchanged = found.duplicate.map(|(_, write)| write).into();
             writes.push(Write::put(Item::new(key, write, &record, Some(expires)), unchanged));
         }
         if let Some(registration) = &new.webhook {

@@ -53,11 +53,13 @@ impl Worker {
         };
         let work = async {
             match job {
-                Job::Run { task, fresh } => match self.run(&task, fresh, deadline).await {
-                    // Another worker has the task now.
-                    Ok(()) | Err(UpdateError::Refused(_)) => {}
-                    Err(UpdateError::Service(error)) => return Err(error),
-                },
+                Job::Run { task, stored_log } => {
+                    match self.run(&task, stored_log, deadline).await {
+                        // Another worker has the task now.
+                        Ok(()) | Err(UpdateError::Refused(_)) => {}
+                        Err(UpdateError::Service(error)) => return Err(error),
+                    }
+                }
                 Job::Deliver(task) => self.deliver(&task, deadline).await?,
                 Job::Probe { tenant, agent } => {
                     return Ok(JobReport { problem: self.probe(&tenant, &agent).await? });

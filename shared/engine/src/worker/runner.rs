@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use domain::abilities::StopMethod;
 use domain::approval::Decider;
-use domain::history::{self, Session, SessionChange};
+use domain::config::Agent;
+use domain::history::{self, Session, SessionChange, UnstoppedRun};
 use domain::limits::OUTPUT_BYTES;
 use domain::prompt::Prompt;
 use domain::run::RunEvent;
 use domain::step::{Connection, Step, WorkerState, next_step};
 use domain::{
-    Cause, Draft, Ending, Failure, Head, Log, LogEvent, Phase, Refusal, ReplyKind, TaskKey, Time,
-    WorkerId,
+    Cause, ContinuationKind, Draft, Ending, Failure, Head, Log, LogEvent, Phase, Refusal, TaskKey,
+    Time, WorkerId,
 };
 use futures_util::{StreamExt, stream};
 use protocol::State;
@@ -31,11 +32,11 @@ impl Worker {
     pub(super) async fn run(
         &self,
         key: &TaskKey,
-        fresh: Option<Box<Log>>,
+        stored_log: Option<Box<Log>>,
         deadline: Time,
     ) -> Result<(), UpdateError> {
         let engine = &self.engine;
-        let log = if let Some(log) = fresh { Some(*log) } else { engine.load(key).await? };
+        let log = if let Some(log) = stored_log { Some(*log) } else { engine.load(key).await? };
         let Some(mut log) = log.filter(|log| log.head.may_be_claimed(engine.now())) else {
             return Ok(());
         };
@@ -45,7 +46,8 @@ impl Worker {
         let Some((agent, revision)) =
             config.as_ref().and_then(|it| Some((it.agents.get(&log.head.agent)?, it.revision)))
         else {
-            return abandon(engine, &mut log, "The agent is no longer configured.").await;
+            return fail_without_backend(engine, &mut log, "The agent is no longer configured.")
+                .await;
         };
         let runner = Runner {
             worker: self,
@@ -84,7 +86,7 @@ impl Runner<'_> {
         let mut event = None;
         loop {
             let step = next_step(&self.log, &self.state, event.take(), self.engine.now());
-            if step == Step::Leave {
+            if matches!(step, Step::Leave) {
                 return Ok(());
             }
             let version = self.log.head.version;
@@ -92,7 +94,7 @@ impl Runner<'_> {
                 Ok(next) => event = next,
                 // The task changed between the look and the claim, so look again.
                 Err(UpdateError::Refused(_))
-                    if self.state.id.is_none() && self.log.head.version > version => {}
+                    if self.state.lease_id.is_none() && self.log.head.version > version => {}
                 Err(error) => return Err(error),
             }
         }
@@ -109,11 +111,13 @@ impl Runner<'_> {
                     true => self.claim().await?,
                     false => {
                         self.engine.update(&mut self.log, Draft::wait_in_queue).await?;
-                        self.state.is_queued = true;
+                        self.state.waits_behind_another = true;
                     }
                 }
             }
-            Step::Abandon(reason) => abandon(self.engine, &mut self.log, reason).await?,
+            Step::FailWithoutBackend(reason) => {
+                fail_without_backend(self.engine, &mut self.log, reason).await?
+            }
 
             Step::RecordIntent => {
                 if self.commit(|draft| draft.begin_call().is_ok()).await? {
@@ -136,7 +140,10 @@ impl Runner<'_> {
             }
             Step::Listen { until } => return Ok(self.listen(until - now).await),
 
-            Step::RenewLease => self.commit(Draft::renew).await?,
+            Step::RenewLease => {
+                self.commit(Draft::renew).await?;
+                self.state.has_just_renewed = true;
+            }
             Step::StoreOutput => {
                 let output = self.state.take_due_output(now);
                 self.commit_with(output, |_| {}).await?;
@@ -147,16 +154,16 @@ impl Runner<'_> {
                 }
                 self.state.refreshed(self.engine.now());
             }
-            Step::ConfirmCall(event) => {
-                self.commit(Draft::call_taken).await?;
+            Step::ClearRetryStatus(event) => {
+                self.commit(Draft::clear_retry_status).await?;
                 return Ok(event);
             }
 
             Step::RecordRun(run) => {
                 if self.state.session.unstopped_run.take().is_some() {
-                    self.state.change_session(SessionChange::UnstoppedRun(None));
+                    self.state.change_session(SessionChange::ForgetUnstoppedRun);
                 }
-                self.commit(|draft| draft.running(run.clone())).await?;
+                self.commit(|draft| draft.record_run(run.clone())).await?;
             }
             Step::ChangeSession(change) => self.state.change_session(change),
             Step::BufferOutput(chunk) => match self.state.output.push(chunk) {
@@ -185,10 +192,10 @@ impl Runner<'_> {
                 self.commit(|draft| draft.pause(&request, policy, abilities)).await?;
                 self.announce_approval().await;
             }
-            Step::RecordLapse => self.commit(Draft::reply_missed).await?,
+            Step::RecordLapse => self.commit(Draft::record_lapse).await?,
             // Refused only if a decision came first.
             Step::Deny(denial) => {
-                self.commit(|draft| _ = draft.decide(&denial, Decider::Deadline, None)).await?;
+                self.commit(|draft| _ = draft.decide(&denial, Decider::Deadline)).await?;
             }
             Step::ReleasePaused => {
                 self.hang_up();
@@ -204,29 +211,30 @@ impl Runner<'_> {
 
             Step::Finish(ending) => {
                 let ending = match ending {
-                    Ending::Failed(failure) => Ending::Failed(self.fit_to_store(failure)),
+                    Ending::Failed(failure) => Ending::Failed(self.redact_and_log(failure)),
                     ending => ending,
                 };
                 self.end(|draft| draft.finish(ending.clone())).await?;
             }
-            Step::Abort(failure) => {
+            Step::FailAndStopRun(failure) => {
                 tracing::warn!(reason = failure.reason, "giving up on the run");
-                let failure = self.fit_to_store(failure);
-                self.end(|draft| draft.abort(failure.clone(), abilities)).await?;
+                let failure = self.redact_and_log(failure);
+                self.end(|draft| draft.fail_and_stop_run(failure.clone(), abilities)).await?;
             }
             Step::WithdrawCancel => {
                 self.hang_up();
-                self.commit(Draft::cancel_refused).await?;
+                self.commit(Draft::withdraw_cancel).await?;
             }
-            Step::RecordUnconfirmedStop => {
+            Step::RecordUnconfirmedStop(failure) => {
                 self.hang_up();
-                tracing::warn!("the agent did not confirm the stop");
+                tracing::warn!(reason = failure.reason, "giving up on the run");
+                self.redact_and_log(failure);
                 // The session's next task tries once more.
                 if self.log.head.is_on_last_stop() {
-                    let run = self.log.head.run.clone().unwrap_or_default();
-                    self.state.change_session(SessionChange::UnstoppedRun(Some(run)));
+                    let run = UnstoppedRun { id: self.log.head.run.clone() };
+                    self.state.change_session(SessionChange::RememberUnstoppedRun(run));
                 }
-                self.commit(Draft::stop_unconfirmed).await?;
+                self.commit(Draft::record_unconfirmed_stop).await?;
             }
             Step::Settle => self.commit(Draft::settle).await?,
         }
@@ -265,13 +273,13 @@ impl Runner<'_> {
         Ok(())
     }
 
-    /// Starts the run, or delivers the reply to its pause.
+    /// Starts the run, or continues it after a pause.
     fn call(&mut self) -> Option<RunEvents> {
         let (backend, log, session) = (self.backend(), &self.log, &self.state.session);
-        let Phase::Calling(reply) = &log.head.phase else { return None };
+        let Phase::Calling(continuation) = &log.head.phase else { return None };
         let (message, request_metadata) = log.newest_message()?;
         let mut earlier = session.history.clone();
-        if self.state.abilities.needs_history && reply.is_some() {
+        if self.state.abilities.needs_history && continuation.is_some() {
             earlier.extend(history::of_task(log));
             earlier.pop();
         }
@@ -284,13 +292,14 @@ impl Runner<'_> {
             history: history::bounded(earlier),
             seq: log.seq(),
         };
-        let Some(reply) = reply else {
+        let Some(continuation) = continuation else {
             return Some(start(backend, turn, session.unstopped_run.clone()));
         };
-        let approval = log.approvals().pop().filter(|_| reply.kind != ReplyKind::Message);
+        let approval =
+            log.approvals().pop().filter(|_| continuation.kind != ContinuationKind::Message);
         Some(backend.resume(Resumption {
             run: log.head.run.clone().unwrap_or_default(),
-            handle: reply.pause.handle.clone(),
+            handle: continuation.pause.handle.clone(),
             decided: approval.map(|it| Decided { resolution: it.resolution(), request: it.parts }),
             turn,
         }))
@@ -298,6 +307,7 @@ impl Runner<'_> {
 
     /// The backend's next event, if it comes within `timeout`.
     async fn listen(&mut self, timeout: Duration) -> Option<RunEvent> {
+        self.state.has_just_renewed = false;
         let next = match &mut self.events {
             Some(events) => tokio::time::timeout(timeout, events.next()).await.ok()?,
             None => None,
@@ -368,7 +378,7 @@ impl Runner<'_> {
         output: Vec<LogEvent>,
         mut change: impl FnMut(&mut Draft) -> T,
     ) -> Result<T, UpdateError> {
-        let id = self.state.id.ok_or(Refusal::Overtaken)?;
+        let id = self.state.lease_id.ok_or(Refusal::Overtaken)?;
         let (seq, began) = (self.log.seq(), self.engine.now());
         let session_changes = self.state.take_session_changes();
         let extra = (!session_changes.is_empty()).then_some(ExtraWrite::Session(&session_changes));
@@ -406,7 +416,7 @@ impl Runner<'_> {
     }
 
     /// Logs the failure, and keeps its cause from the peer unless the operator has said otherwise.
-    fn fit_to_store(&self, failure: Failure) -> Failure {
+    fn redact_and_log(&self, failure: Failure) -> Failure {
         let mut failure = failure.redacted(&self.secrets());
         let code = failure.cause.as_ref().and_then(|cause| cause.code.as_deref());
         tracing::warn!(status = failure.status(), code, "the run failed");
@@ -418,7 +428,11 @@ impl Runner<'_> {
 }
 
 /// Ends a task whose backend cannot be called at all, not even to stop it.
-async fn abandon(engine: &Engine, log: &mut Log, reason: &str) -> Result<(), UpdateError> {
+async fn fail_without_backend(
+    engine: &Engine,
+    log: &mut Log,
+    reason: &str,
+) -> Result<(), UpdateError> {
     let id = WorkerId(engine.ports.random.id());
     let fail =
         |draft: &mut Draft| draft.claim(id).map(|()| draft.finish(Ending::Failed(reason.into())));
@@ -426,11 +440,7 @@ async fn abandon(engine: &Engine, log: &mut Log, reason: &str) -> Result<(), Upd
 }
 
 /// Read only before a call, and only if earlier tasks can have left anything.
-async fn session(
-    engine: &Engine,
-    task: &Head,
-    agent: &domain::config::Agent,
-) -> Result<Session, ServiceError> {
+async fn session(engine: &Engine, task: &Head, agent: &Agent) -> Result<Session, ServiceError> {
     let turns = if task.origin.keeps_history { agent.history_turns } else { 0 };
     let is_wanted = (turns > 0 || agent.backend.abilities().stop == StopMethod::ByRequest)
         && !task.origin.opens_context
@@ -444,7 +454,7 @@ async fn session(
 
 /// Starts a run. One that an earlier task could not stop is stopped first, since it may hold the
 /// session. If that fails too, the start shows what is wrong.
-fn start(backend: Arc<dyn Backend>, turn: Turn, unstopped_run: Option<String>) -> RunEvents {
+fn start(backend: Arc<dyn Backend>, turn: Turn, unstopped_run: Option<UnstoppedRun>) -> RunEvents {
     let is_over = |event| {
         let goes_on =
             matches!(event, RunEvent::Output(_) | RunEvent::Progress(_) | RunEvent::Lapsed);
@@ -452,8 +462,7 @@ fn start(backend: Arc<dyn Backend>, turn: Turn, unstopped_run: Option<String>) -
     };
     let started = async move {
         if let Some(run) = unstopped_run {
-            // The session has an empty id for a run whose own never arrived.
-            let stop = backend.clone().stop(Some(run).filter(|run| !run.is_empty()));
+            let stop = backend.clone().stop(run.id);
             _ = tokio::time::timeout(LEFTOVER_STOP_TIMEOUT, stop.any(is_over)).await;
         }
         backend.start(turn)

@@ -40,7 +40,7 @@ impl Worker {
             .into_iter()
             .map(|stored| async move {
                 let reach = webhook::reach(&settings.webhooks, &stored.webhook.config.url);
-                let delivery = settings.delivery(stored.webhook.asks_for_tokens);
+                let delivery = settings.delivery(stored.webhook.wants_chunks);
                 self.deliver_to(log.clone(), stored, reach, delivery, deadline).await
             })
             .collect();
@@ -139,7 +139,7 @@ fn next_calls(log: &Log, webhook: &Webhook, delivery: Delivery) -> Option<(Seq, 
         };
         return Some((
             seq,
-            vec![Json::of(&V03(&then.reply(ViewOptions::all(delivery, Dialect::V03))))],
+            vec![Json::of(&V03(&then.view_for_send(ViewOptions::all(delivery, Dialect::V03))))],
         ));
     }
     let mut feed = Feed::after(log, webhook.delivered, delivery);

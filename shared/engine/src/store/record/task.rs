@@ -4,9 +4,9 @@ use domain::approval::{ApprovalEvent, Decider, Decision};
 use domain::output::Chunk;
 use domain::webhook::Webhook;
 use domain::{
-    AgentId, Cause, ContextId, Entry, Epoch, Head, Lease, Log, LogEvent, Origin, Owner, Pause,
-    PauseKind, PauseReply, PeerName, Phase, ReplyKind, Seq, TaskId, Tenant, Time, WorkerId,
-    WriteId,
+    AgentId, Cause, ContextId, Continuation, ContinuationKind, Entry, Epoch, Head, Lease, Log,
+    LogEvent, Origin, Owner, Pause, PauseKind, PeerName, Phase, Seq, TaskId, Tenant, Time,
+    WorkerId, WriteId,
 };
 use protocol::{Artifact, Dialect, Message, Metadata, Part, PushConfig, State};
 use serde::{Deserialize, Serialize};
@@ -23,8 +23,8 @@ records! {
     Lease => LeaseRecord,
     Pause => PauseRecord,
     PauseKind => PauseKindRecord,
-    PauseReply => PauseReplyRecord,
-    ReplyKind => ReplyKindRecord,
+    Continuation => ContinuationRecord,
+    ContinuationKind => ContinuationKindRecord,
     Entry => EntryRecord,
     LogEvent => EventRecord,
     Chunk => ChunkRecord,
@@ -118,8 +118,8 @@ struct OriginRecord {
     keeps_history: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     opens_context: bool,
-    #[serde(default, skip_serializing_if = "is_default")]
-    slash_in_v1: bool,
+    #[serde(default, rename = "slashInV1", skip_serializing_if = "is_default")]
+    has_v03_name_in_v1: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     accepts_only_json: bool,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -133,8 +133,8 @@ struct OriginRecord {
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Phase", rename_all = "camelCase")]
 enum PhaseRecord {
-    Ready(#[serde(with = "record")] Option<PauseReply>),
-    Calling(#[serde(with = "record")] Option<PauseReply>),
+    Ready(#[serde(with = "record")] Option<Continuation>),
+    Calling(#[serde(with = "record")] Option<Continuation>),
     Running,
     Paused(#[serde(with = "record")] Pause),
     Stopping,
@@ -171,17 +171,17 @@ enum PauseKindRecord {
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(remote = "PauseReply")]
-struct PauseReplyRecord {
+#[serde(remote = "Continuation")]
+struct ContinuationRecord {
     #[serde(with = "record")]
     pause: Pause,
     #[serde(rename = "answer", with = "record")]
-    kind: ReplyKind,
+    kind: ContinuationKind,
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(remote = "ReplyKind", rename_all = "camelCase")]
-enum ReplyKindRecord {
+#[serde(remote = "ContinuationKind", rename_all = "camelCase")]
+enum ContinuationKindRecord {
     Message,
     Decision(#[serde(with = "record")] Decision),
 }
@@ -282,8 +282,8 @@ struct WebhookRecord {
     config: PushConfig,
     #[serde(with = "record")]
     dialect: Dialect,
-    #[serde(default, skip_serializing_if = "is_default")]
-    asks_for_tokens: bool,
+    #[serde(default, rename = "asksForTokens", skip_serializing_if = "is_default")]
+    wants_chunks: bool,
     delivered: Seq,
     failures: u32,
     #[serde(with = "record")]

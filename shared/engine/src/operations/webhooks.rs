@@ -10,11 +10,11 @@ use crate::ports::Job;
 use crate::store::ExtraWrite;
 
 impl Handler {
-    pub(super) async fn create_push(&mut self, config: PushConfig) -> Result<Reply, Error> {
+    pub(super) async fn create_webhook(&mut self, config: PushConfig) -> Result<Reply, Error> {
         if config.task_id.is_empty() {
             return Err(Error::invalid("taskId", "it is missing"));
         }
-        let mut log = self.task_for_push(&config.task_id).await?;
+        let mut log = self.task_for_webhooks(&config.task_id).await?;
         let registration = self.registration(config)?;
         Ok(Reply::Webhook(self.put_webhook(&mut log, registration, |_| Ok(())).await?))
     }
@@ -23,21 +23,21 @@ impl Handler {
         &mut self,
         which: &PushConfigRef,
     ) -> Result<Vec<PushConfig>, Error> {
-        let log = self.task_for_push(&which.task_id).await?;
+        let log = self.task_for_webhooks(&which.task_id).await?;
         let stored = self.engine().store.webhooks.of(&log.head.key()).await?;
         Ok(stored.into_iter().map(|stored| stored.webhook.config).collect())
     }
 
     /// 0.3 lets the id be left out, for a task with one webhook.
-    pub(super) async fn get_push(&mut self, which: &PushConfigRef) -> Result<Reply, Error> {
+    pub(super) async fn get_webhook(&mut self, which: &PushConfigRef) -> Result<Reply, Error> {
         let mut all = self.webhooks(which).await?.into_iter();
         let found = all.find(|config| which.id.as_ref().is_none_or(|id| *id == config.id));
         let missing = || ErrorKind::TaskNotFound.because("Push notification config not found");
         found.map(Reply::Webhook).ok_or_else(missing)
     }
 
-    pub(super) async fn delete_push(&mut self, which: &PushConfigRef) -> Result<Reply, Error> {
-        let mut log = self.task_for_push(&which.task_id).await?;
+    pub(super) async fn delete_webhook(&mut self, which: &PushConfigRef) -> Result<Reply, Error> {
+        let mut log = self.task_for_webhooks(&which.task_id).await?;
         let id =
             which.id.as_ref().ok_or_else(|| Error::invalid("id", "the config's id is missing"))?;
         if self.engine().store.webhooks.get(&log.head.key(), id).await?.is_some() {
@@ -54,8 +54,8 @@ impl Handler {
 
     /// The webhook, if the peer may register it.
     pub(super) fn registration(&self, config: PushConfig) -> Result<Registration, Error> {
-        let config = webhook::checked(&self.request.caller.peer.settings.webhooks, config)?;
-        Ok(Registration { config, dialect: self.dialect, asks_for_tokens: self.asks_for_tokens })
+        let config = webhook::checked(&self.request.peer.record.settings.webhooks, config)?;
+        Ok(Registration { config, dialect: self.dialect, wants_chunks: self.wants_chunks })
     }
 
     /// Adds a webhook, or replaces the one with its id, along with another `change` to the task.
@@ -87,8 +87,8 @@ impl Handler {
         Ok(registration.config)
     }
 
-    async fn task_for_push(&mut self, id: &str) -> Result<Log, Error> {
-        webhook::ensure_enabled(&self.request.caller.peer.settings.webhooks)?;
+    async fn task_for_webhooks(&mut self, id: &str) -> Result<Log, Error> {
+        webhook::ensure_enabled(&self.request.peer.record.settings.webhooks)?;
         self.task(id).await
     }
 }
