@@ -85,12 +85,16 @@ impl Runner<'_> {
     async fn run(mut self) -> Result<(), UpdateError> {
         let mut event = None;
         loop {
-            let step = next_step(&self.log, &self.state, event.take(), self.engine.now());
+            let now = self.engine.now();
+            if event.is_some() {
+                self.state.heard(&self.log.head, now);
+            }
+            let step = next_step(&self.log, &self.state, event.take(), now);
             if matches!(step, Step::Leave) {
                 return Ok(());
             }
             let version = self.log.head.version;
-            match self.carry_out(step).await {
+            match self.carry_out(step, now).await {
                 Ok(next) => event = next,
                 // The task changed between the look and the claim, so look again.
                 Err(UpdateError::Refused(_))
@@ -101,8 +105,8 @@ impl Runner<'_> {
     }
 
     /// Returns an event that the next step is to handle, if there is one.
-    async fn carry_out(&mut self, step: Step) -> Result<Option<RunEvent>, UpdateError> {
-        let (now, abilities) = (self.engine.now(), self.state.abilities);
+    async fn carry_out(&mut self, step: Step, now: Time) -> Result<Option<RunEvent>, UpdateError> {
+        let abilities = self.state.abilities;
         match step {
             Step::Leave | Step::Ignore => {}
             Step::Claim => self.claim().await?,
@@ -312,7 +316,6 @@ impl Runner<'_> {
             Some(events) => tokio::time::timeout(timeout, events.next()).await.ok()?,
             None => None,
         };
-        self.state.heard(&self.log.head, self.engine.now());
         Some(next.unwrap_or_else(|| RunEvent::lost("The agent's answer ended early.")))
     }
 
