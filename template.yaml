@@ -82,8 +82,8 @@ Globals:
         A2A_GATEWAY_STACK: !Ref AWS::StackName
 
 Resources:
-  # shared/store/src/dynamo/schema.rs makes the same table locally, and keys.rs has the key
-  # prefixes that the roles below name.
+  # shared/aws/src/dynamo/schema.rs makes the same table locally. shared/engine/src/store/keys.rs
+  # has the key prefixes that the roles below name.
   Table:
     Type: AWS::DynamoDB::Table
     Properties:

@@ -13,6 +13,7 @@ mod format;
 mod hermes;
 mod hostile;
 mod limits;
+mod metrics;
 mod openai;
 mod push;
 mod routing;

@@ -78,14 +78,14 @@ async fn an_agent_with_a_limit_runs_tasks_in_order() {
     ann.submit("hold", json!({})).await;
     gateway.mock.run_is(0, "running").await;
     let second = bob.submit("second", json!({})).await;
-    let waits_behind_another = async || {
+    let is_queued = async || {
         gateway
             .stored("agent/")
             .await
             .pop()
             .filter(|line| line.to_string().contains(second["id"].as_str().unwrap()))
     };
-    eventually("a place in the queue", waits_behind_another).await;
+    eventually("a place in the queue", is_queued).await;
     assert_eq!((state(&bob.get(&second).await), gateway.mock.seen().runs.len()), ("SUBMITTED", 1));
     gateway.mock.release();
     assert_eq!(answer(&bob.settled(&second).await), "second");

@@ -102,8 +102,8 @@ def test_options_reach_the_worker():
 
 
 def test_alarms_watch_metrics_that_the_functions_report():
-    source = "".join(file.read_text() for file in (ROOT / "functions").rglob("*.rs"))
-    reported = set(re.findall(r'telemetry::(?:metric|count)\("(\w+)"', source))
+    source = (ROOT / "shared/aws/src/metrics.rs").read_text()
+    reported = set(re.findall(r'=> \("(\w+)"', source))
     alarms = Stack().resources("AWS::CloudWatch::Alarm").values()
     ours = {alarm["MetricName"] for alarm in alarms if alarm["Namespace"] == "a2a-gateway"}
     assert ours == {"OverdueSeconds", "WebhooksGivenUp"} <= reported
