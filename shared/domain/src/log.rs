@@ -45,7 +45,7 @@ pub enum LogEvent {
     Output(Chunk),
     /// For the operator alone.
     Approval(approval::ApprovalEvent),
-    /// Takes the next slot, so that the worker's next write fails and it reads the head again.
+    /// Takes the next number, so that the worker's next write fails and it reads the head again.
     Fence(String),
 }
 

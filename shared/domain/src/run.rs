@@ -13,7 +13,7 @@ pub const EMPTY_ANSWER: &str = "The agent gave an empty answer.";
 /// One thing that a backend reports.
 #[derive(Debug, PartialEq)]
 pub enum RunEvent {
-    /// The call was taken, and this names the run. Only a backend that can rejoin sends it.
+    /// The call was taken, and this names the run. Needed to rejoin it, or to stop it by request.
     Started(String),
     /// The backend's own id for the conversation, which comes back with the session's next task.
     Context(String),

@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 use super::{Decoded, WebhookShape, WireReply, decode_operation, encode, version};
 use crate::response::{self, Document, Response};
 
-/// A2A's own type, unless the caller lists the types that it takes and that is not among them.
+/// A2A's own type, unless the peer lists the types that it takes and that is not among them.
 /// a2a-go lists one, and reads an error only as `application/json`.
 fn media_type(http: &HttpRequest) -> &'static str {
     const OWN: &str = "application/a2a+json";
@@ -31,13 +31,14 @@ pub(crate) fn refuse(error: &Error, http: &HttpRequest) -> Response {
 /// `path` is what follows `/a2a/v1/`.
 pub(crate) async fn serve(request: Arc<PeerRequest>, http: &HttpRequest, path: &str) -> Response {
     let decoded = version(http).and_then(|_| decode(http, path));
-    let shape = decoded.as_ref().map_or_else(|_| WebhookShape::default(), |(_, shape)| *shape);
-    let operation = decoded.map(|(operation, _)| operation);
+    let (method, operation, shape) = match decoded {
+        Ok((method, (operation, shape))) => (Some(method), Ok(operation), shape),
+        Err(error) => (None, Err(error), WebhookShape::default()),
+    };
     let document = move |reply: Reply| {
         Document::ok(encode(&WireReply { reply: &reply, dialect: Dialect::V1, shape }))
     };
-    let poll = matches!(operation, Ok(Operation::Get(_))).then_some(Method::Get);
-    match request.handler(poll).perform(operation).await {
+    match request.handler(method).perform(operation).await {
         Ok(Outcome::Now(reply)) => document(*reply).send(media_type(http)),
         Ok(Outcome::Later(reply)) => {
             response::when_ready(&request, media_type(http), reply.map(document)).await
@@ -66,7 +67,7 @@ fn has_body(method: Method) -> bool {
     }
 }
 
-fn decode(http: &HttpRequest, path: &str) -> Result<Decoded, Error> {
+fn decode(http: &HttpRequest, path: &str) -> Result<(Method, Decoded), Error> {
     const PUSH: &str = "pushNotificationConfigs";
     let decoded: Vec<_> =
         path.split('/').map(|segment| percent_decode_str(segment).decode_utf8_lossy()).collect();
@@ -104,7 +105,8 @@ fn decode(http: &HttpRequest, path: &str) -> Result<Decoded, Error> {
         let query = http.query.iter().map(|(key, value)| (key.as_str(), value.as_str()));
         let params: BTreeMap<_, _> =
             query.filter(|(_, value)| !value.is_empty()).chain(ids).collect();
-        return decode_operation(http, method, Dialect::V1, Json::of(&params).as_str());
+        let decoded = decode_operation(http, method, Dialect::V1, Json::of(&params).as_str())?;
+        return Ok((method, decoded));
     }
     let body = serde_json::from_slice::<&RawValue>(&http.body);
     let body = body.map_err(|error| ErrorKind::Parse.because(format!("Parse error: {error}")))?;
@@ -112,5 +114,5 @@ fn decode(http: &HttpRequest, path: &str) -> Result<Decoded, Error> {
     if let (Operation::CreateWebhook(config), [(_, task)]) = (&mut operation, &ids[..]) {
         (*task).clone_into(&mut config.task_id);
     }
-    Ok((operation, shape))
+    Ok((method, (operation, shape)))
 }

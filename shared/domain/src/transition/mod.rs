@@ -3,7 +3,7 @@
 //! A caller makes a [`Draft`] of the task as it read it and applies transitions to it. The store
 //! commits the draft only if the task is still as read; otherwise the caller reads and drafts anew.
 
-mod by_caller;
+mod by_request;
 mod by_worker;
 
 use std::time::Duration;

@@ -300,7 +300,7 @@ impl Runner<'_> {
         if !output.is_empty() {
             self.state.stored_output(&self.log, began, self.engine.now());
         }
-        // Getting the next slot of the log proves that nobody else wrote.
+        // Getting the next number in the log proves that nobody else wrote.
         if self.log.seq() > seq {
             self.state.refreshed(self.engine.now());
         }
