@@ -24,6 +24,15 @@ impl Add<Duration> for Time {
     }
 }
 
+/// Never before 1970.
+impl Sub<Duration> for Time {
+    type Output = Self;
+
+    fn sub(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(span.as_millis().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
 /// Zero when `earlier` is in fact later.
 impl Sub for Time {
     type Output = Duration;

@@ -158,8 +158,7 @@ impl<'a> WorkerState<'a> {
     }
 
     pub(super) fn renew_at(head: &Head) -> Time {
-        let until = head.lease.map_or(0, |lease| lease.until.0);
-        Time(until.saturating_sub((LEASE - RENEW_AFTER).as_millis() as u64))
+        head.lease.map_or(Time(0), |lease| lease.until - (LEASE - RENEW_AFTER))
     }
 
     pub(super) fn store_output_at(&self) -> Option<Time> {

@@ -64,8 +64,7 @@ impl PeerRequest {
 
     /// `deadline`, or shortly before the host cuts the request off if that is sooner.
     pub(super) fn within_limit(&self, deadline: Time) -> Time {
-        deadline
-            .min(Time(self.options.deadline.0.saturating_sub(CLOSING_MARGIN.as_millis() as u64)))
+        deadline.min(self.options.deadline - CLOSING_MARGIN)
     }
 
     async fn open_wait(self: &Arc<Self>, until: Time) -> Result<Option<OpenWait>, ServiceError> {
