@@ -267,7 +267,7 @@ Resources:
       FunctionName: !Sub ${AWS::StackName}-ingress
       Description: Serves the A2A endpoint
       CodeUri: .
-      MemorySize: 192
+      MemorySize: 128
       Timeout: 900
       Role: !GetAtt IngressRole.Arn
       LoggingConfig: {LogGroup: !Ref IngressLogs}
@@ -402,7 +402,7 @@ Resources:
       # The command line learns about the stack from these too.
       Environment:
         Variables:
-          A2A_GATEWAY_FORMAT: "2"
+          A2A_GATEWAY_FORMAT: "3"
           A2A_GATEWAY_TOPIC_ARN: !Ref Notices
           A2A_GATEWAY_KMS_KEY: !Ref KmsKeyArn
           A2A_GATEWAY_AGENT_FUNCTIONS: !Join [",", !Ref AgentFunctionArns]

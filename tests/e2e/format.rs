@@ -28,7 +28,7 @@ impl Clock for Then {
 }
 
 /// Each fixture's name and format.
-const FIXTURES: [(&str, u64); 3] = [("1", 1), ("1-with-causes", 1), ("2", 2)];
+const FIXTURES: [(&str, u64); 4] = [("1", 1), ("1-with-causes", 1), ("2", 2), ("3", 3)];
 
 fn fixture(name: &str) -> String {
     format!("{}/fixtures/format-{name}.json", env!("CARGO_MANIFEST_DIR"))
@@ -168,7 +168,7 @@ async fn every_released_format_opens_whole() {
             logs.len()
         );
         assert_eq!(store.webhooks.of(&logs[0].head.key()).await.unwrap().len(), 1);
-        assert_eq!(store.sessions.of(&logs[7].head, 50, now).await.unwrap().history.len(), 2);
+        assert_eq!(engine.session(&logs[6].head, 50).await.unwrap().0.history.len(), 2);
         let queue =
             store.queues.read(&logs[7].head.context_queue(), Some(1), 1, now).await.unwrap();
         let (running, next) = (queue.holders(), queue.next.as_ref().map(|next| next.task));

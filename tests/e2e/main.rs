@@ -20,6 +20,7 @@ mod metrics;
 mod openai;
 mod push;
 mod reads;
+mod reports;
 mod routing;
 mod streams;
 mod support;

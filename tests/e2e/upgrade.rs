@@ -174,5 +174,5 @@ async fn upgrade(old: &Path, new: &Path, kills_old_workers: bool, applies: bool)
     deploy(old, deployed.path());
     gateway.order("recycle", json!({})).await;
     assert_eq!(ann.knock().await, 503);
-    assert!(old_cli(&["apply", "old.json5"]).await.unwrap_err().contains("it has format 2"));
+    assert!(old_cli(&["apply", "old.json5"]).await.unwrap_err().contains("it has format 3"));
 }

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use axum::body::Bytes;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::post;
 use axum::{Json, Router};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderMap, StatusCode};
@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use crate::partitions::Partitions;
 use crate::units::{self, Meter};
-use crate::{Host, function, micros, secrets};
+use crate::{Host, micros, secrets};
 
 pub(crate) struct Services {
     database: Database,
@@ -66,20 +66,10 @@ impl Services {
 }
 
 pub(crate) fn router() -> Router<Arc<Host>> {
-    let account = async |State(host): State<Arc<Host>>| {
-        let slots = host.options.concurrency;
-        Json(
-            json!({ "AccountLimit": { "ConcurrentExecutions": slots, "UnreservedConcurrentExecutions": slots } }),
-        )
-    };
-    Router::new()
-        .route("/", post(json_or_query_service))
-        .route("/2015-03-31/functions/{name}/invocations", post(invoke))
-        .route("/2015-03-31/functions/{name}/configuration", get(configuration))
-        .route("/2016-08-19/account-settings", get(account))
+    Router::new().route("/", post(json_or_query_service))
 }
 
-fn header(headers: &HeaderMap, name: impl http::header::AsHeaderName) -> &str {
+pub(crate) fn header(headers: &HeaderMap, name: impl http::header::AsHeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
@@ -92,13 +82,13 @@ fn reply((status, body): (u16, String)) -> Response {
         .into_response()
 }
 
-fn refusal(status: StatusCode, kind: &'static str) -> Response {
+pub(crate) fn refusal(status: StatusCode, kind: &'static str) -> Response {
     (status, [("x-amzn-errortype", kind)], Json(json!({ "__type": kind, "message": kind })))
         .into_response()
 }
 
 /// Begins the record of a call, after any delay. An error is the injected failure.
-async fn begin(
+pub(crate) async fn begin(
     host: &Host,
     headers: &HeaderMap,
     service: &'static str,
@@ -135,7 +125,7 @@ async fn begin(
     }
 }
 
-fn end(host: &Host, call: Call) {
+pub(crate) fn end(host: &Host, call: Call) {
     if !call.function.is_empty() {
         host.aws.state().calls.push(Call { end_us: micros(), ..call });
     }
@@ -230,52 +220,4 @@ async fn forward(
     });
     let response = request.body(body).send().await?;
     Ok((response.status().as_u16(), response.text().await?))
-}
-
-async fn invoke(
-    State(host): State<Arc<Host>>,
-    Path(name): Path<String>,
-    headers: HeaderMap,
-    payload: Bytes,
-) -> Result<Response, Response> {
-    let mut call = begin(&host, &headers, "lambda", "Invoke").await?;
-    let name = name.rsplit(':').next().unwrap_or_default();
-    let function = host
-        .functions
-        .get(name)
-        .ok_or_else(|| refusal(StatusCode::NOT_FOUND, "ResourceNotFoundException"))?;
-    let throttled = || refusal(StatusCode::TOO_MANY_REQUESTS, "TooManyRequestsException");
-    call.keys.push(name.to_owned());
-    end(&host, call);
-    Ok(match header(&headers, "x-amz-invocation-type") {
-        "DryRun" => StatusCode::NO_CONTENT.into_response(),
-        "Event" if payload.len() > 1 << 20 => {
-            refusal(StatusCode::PAYLOAD_TOO_LARGE, "RequestTooLargeException")
-        }
-        "Event" => {
-            function.invoke_async(payload);
-            StatusCode::ACCEPTED.into_response()
-        }
-        _ => match function::collect(function.invoke(payload).ok_or_else(throttled)?).await {
-            Some((body, false)) => body.into_response(),
-            failed => {
-                ([("x-amz-function-error", "Unhandled")], failed.map_or(b"{}".to_vec(), |it| it.0))
-                    .into_response()
-            }
-        },
-    })
-}
-
-async fn configuration(
-    State(host): State<Arc<Host>>,
-    Path(name): Path<String>,
-) -> Result<Json<Value>, Response> {
-    let function = host
-        .functions
-        .get(&name)
-        .ok_or_else(|| refusal(StatusCode::NOT_FOUND, "ResourceNotFoundException"))?;
-    let variables: BTreeMap<_, _> = function.environment.iter().cloned().collect();
-    Ok(Json(
-        json!({ "Timeout": function.timeout.as_secs(), "Environment": { "Variables": variables } }),
-    ))
 }

@@ -31,6 +31,10 @@ pub(crate) fn router() -> Router<Arc<Host>> {
         (state.failing, state.denies) = (failing.services, failing.denied);
         Json(json!({}))
     };
+    let fail_streams = async |State(host): State<Arc<Host>>, Json(fault)| {
+        host.function("worker").set_stream_fault(fault);
+        Json(json!({}))
+    };
     Router::new()
         .route("/_host/calls", report(|host| json!(std::mem::take(&mut host.aws.state().calls))))
         .route("/_host/notices", report(|host| json!(host.aws.state().notices)))
@@ -48,4 +52,5 @@ pub(crate) fn router() -> Router<Arc<Host>> {
         )
         .route("/_host/recycle", post(recycle))
         .route("/_host/fail", post(fail))
+        .route("/_host/fail-streams", post(fail_streams))
 }

@@ -9,6 +9,7 @@ use anyhow::{Result, bail};
 use axum::body::Bytes;
 use futures_util::StreamExt;
 use rustix::process::Signal;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
@@ -31,6 +32,22 @@ struct Pool {
     busy: BTreeSet<u32>,
     invocations: Vec<Value>,
     throttles: Vec<Value>,
+    stream_fault: Option<StreamFault>,
+}
+
+/// How each invocation with a streamed response goes wrong.
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum StreamFault {
+    /// The call is not found, as under `cargo lambda watch`.
+    Refused,
+    Throttled,
+    /// The caller's connection breaks in the middle of the response's third line.
+    Broken,
+    /// Nothing of the function's response is read.
+    Stalled,
+    /// The function is told at once that its response is over.
+    Left,
 }
 
 /// What an invocation gives its caller, in this order.
@@ -154,16 +171,31 @@ impl Function {
             };
             _ = output.send(Output::Began { streamed, failed });
             let mut chunks = body.into_data_stream();
-            while let Some(chunk) = chunks.next().await {
+            let fault = self.stream_fault().filter(|_| streamed);
+            if fault == Some(StreamFault::Stalled) {
+                instance.ask().await?;
+                bail!("it went on before its response was read")
+            }
+            while fault != Some(StreamFault::Left)
+                && let Some(chunk) = chunks.next().await
+            {
                 _ = output.send(Output::Bytes(chunk?));
             }
             (record["endUs"], record["ok"]) = (micros().into(), (!failed).into());
-            drop(_taken);
+            drop((chunks, _taken));
             let Ask::Next(waiting) = instance.ask().await? else { bail!("it responded twice") };
             instance.waiting = Some(waiting);
             Ok(())
         };
         tokio::time::timeout(self.timeout, invocation).await?
+    }
+
+    pub(crate) fn stream_fault(&self) -> Option<StreamFault> {
+        self.pool().stream_fault
+    }
+
+    pub(crate) fn set_stream_fault(&self, fault: Option<StreamFault>) {
+        self.pool().stream_fault = fault;
     }
 
     pub(crate) fn instances(&self) -> Vec<Value> {

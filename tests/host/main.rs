@@ -7,6 +7,7 @@ mod aws;
 mod control;
 mod function;
 mod instance;
+mod lambda;
 mod partitions;
 mod secrets;
 mod tls;
@@ -135,7 +136,8 @@ async fn main() -> Result<()> {
         options,
     });
 
-    let services = aws::router().merge(control::router()).with_state(host.clone());
+    let services =
+        aws::router().merge(lambda::router()).merge(control::router()).with_state(host.clone());
     if let (Some(certificate), Some(key)) = (&host.options.tls_cert, &host.options.tls_key) {
         tls::serve(secure, certificate, key, services.clone())?;
     }

@@ -114,7 +114,7 @@ def needs_of(call):
             return [Need(action, "*"), *map(read_secret, keys)]
         case "secretsmanager", _:
             return [Need(action, secret_arn(keys[0]))]
-        case "lambda", "Invoke":
+        case "lambda", "Invoke" | "InvokeWithResponseStream":
             return [Need("lambda:InvokeFunction", arn("lambda", f"function:{keys[0]}"))]
         case "sns", _:
             return [Need(action, "Notices")]

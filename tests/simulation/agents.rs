@@ -275,6 +275,7 @@ impl Backend for Scripted {
 
     fn stop(self: Arc<Self>, run: Option<String>) -> RunEvents {
         Box::pin(stream! {
+            self.process.world.state().count("stop sent");
             self.process.world.pause(1500).await;
             let of_task = self.process.world.state().runs.iter().position(|run| run.task == self.caller.task);
             let Some(id) = run.and_then(|id| id.parse().ok()).or(of_task) else {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use engine::ports::{Invoker, Job, key_secret};
+use engine::ports::{Invoker, Job, JustCreated, key_secret};
 use protocol::State;
 use tokio::time::{sleep, timeout};
 
@@ -46,7 +46,8 @@ async fn a_run_keeps_its_key_wherever_the_apply_that_replaces_it_is_cut_short() 
 async fn a_late_job_leaves_alone_a_run_whose_agent_has_moved() {
     let gateway = Gateway { agent: "graph", ..Gateway::with(|_| {}).await };
     let (world, task) = (&gateway.world, gateway.without_wake_ups().submit_pausing("a").await);
-    let stored_log = gateway.engine.open(&task).await.unwrap().map(Box::new);
+    let log = gateway.engine.open(&task).await.unwrap().unwrap();
+    let new = Some(JustCreated { log, config_read_at: world.now() }.into());
     let ingress = Process::new(world, Role::Ingress);
     ingress.invoke(&Job::run(task.clone())).await.unwrap();
     sleep(30 * SECOND).await;
@@ -54,7 +55,7 @@ async fn a_late_job_leaves_alone_a_run_whose_agent_has_moved() {
     setup.agents.get_mut("graph").unwrap().server = 1;
     world.apply(setup).await.unwrap();
 
-    ingress.invoke(&Job::Run { task: task.clone(), stored_log }).await.unwrap();
+    ingress.invoke(&Job::Run { task: task.clone(), new, reports: false }).await.unwrap();
     sleep(5 * SECOND).await;
     assert_eq!(gateway.head(&task).state, State::InputRequired);
 }

@@ -8,7 +8,7 @@ use domain::{Head, TaskKey, Tenant};
 use engine::operations::{Operation, Outcome, PeerRequest, Reply, RequestOptions, SendMode};
 use engine::ports::{Ports, Unused};
 use engine::{Engine, Freshness};
-use protocol::{Error, Json, SendMessage, State, Task, TaskQuery};
+use protocol::{Error, Json, Method, SendMessage, State, Task, TaskQuery};
 use serde_json::{Value, json};
 
 use crate::agents::Script;
@@ -71,11 +71,20 @@ impl Gateway {
     }
 
     pub(crate) async fn perform(&self, operation: Operation) -> Result<Outcome, Error> {
+        self.request().await?.handler(None).perform(Ok(operation)).await
+    }
+
+    /// A `GetTask` that counts as a poll.
+    pub(crate) async fn poll(&self, task: &Task) -> Result<Outcome, Error> {
+        let mut handler = self.request().await?.handler(Some(Method::Get));
+        handler.perform(Ok(Operation::Get(query(task)))).await
+    }
+
+    async fn request(&self) -> Result<Arc<PeerRequest>, Error> {
         let token = token(TENANTS[0], self.peer);
         let peer = self.engine.authenticate(&Tenant::default(), Some(token)).await?;
         let options = RequestOptions::until(self.world.now() + Duration::from_secs(900));
-        let request = PeerRequest::new(self.engine.clone(), peer, self.agent.parse().ok(), options);
-        request.handler(None).perform(Ok(operation)).await
+        Ok(PeerRequest::new(self.engine.clone(), peer, self.agent.parse().ok(), options))
     }
 
     /// Sends a message whose run takes `millis`. Its context is its name up to any `/`.

@@ -12,6 +12,7 @@ mod fuzz;
 #[cfg(test)]
 mod gateway;
 mod grants;
+mod invoker;
 mod operator;
 mod peers;
 mod process;
@@ -23,6 +24,8 @@ mod sends;
 mod setup;
 mod table;
 mod turns;
+#[cfg(test)]
+mod waits;
 mod world;
 
 use std::collections::BTreeMap;

@@ -17,6 +17,9 @@ use crate::process::{Process, Role};
 use crate::setup::{AGENTS, PEERS, TENANTS, WEBHOOK_ORIGIN, token};
 use crate::world::World;
 
+/// Short, so that streams are often resumed.
+const INGRESS_TIMEOUT: Duration = Duration::from_secs(12);
+
 #[derive(Clone)]
 pub(crate) struct Peer {
     pub(crate) world: Arc<World>,
@@ -93,7 +96,7 @@ impl Peer {
             body: body.into(),
             prefix: String::new(),
             id: String::new(),
-            deadline: process.now() + Duration::from_secs(12),
+            deadline: process.now() + INGRESS_TIMEOUT,
         }
     }
 
@@ -105,12 +108,24 @@ impl Peer {
         params: &Value,
         resume_at: Option<u64>,
     ) -> Vec<(Option<u64>, Value)> {
+        self.call_within(INGRESS_TIMEOUT, agent, method, params, resume_at).await
+    }
+
+    pub(crate) async fn call_within(
+        &self,
+        timeout: Duration,
+        agent: &str,
+        method: &str,
+        params: &Value,
+        resume_at: Option<u64>,
+    ) -> Vec<(Option<u64>, Value)> {
         let body = json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });
         let mut replies = Vec::new();
         let read = async |process: &Process, engine| {
             let path = format!("/agents/{agent}/a2a/v1");
             let mut request =
                 self.request(process, http::Method::POST, &path, body.to_string().into());
+            request.deadline = process.now() + timeout;
             request.headers.extend(
                 resume_at.map(|id| (http::HeaderName::from_static("last-event-id"), id.into())),
             );
@@ -125,11 +140,21 @@ impl Peer {
                 replies.extend(serde_json::from_str::<Value>(json).ok().map(|reply| (id, reply)));
             }
         };
-        self.world.on_ingress(read).await;
+        Box::pin(self.world.on_ingress(read)).await;
         for (id, reply) in &replies {
             if let Ok(event) = StreamEvent::parse(Json::of(&reply["result"]).as_str()) {
                 self.world.state().seen.told(self, *id, event);
             }
+            if reply["error"]["message"].as_str().is_some_and(|it| it.contains("too busy")) {
+                self.world.state().count("reader left for its worker");
+            }
+        }
+        // A send's own stream, too, may have no gap and no repeat.
+        if let (Some((Some(_), first)), "SendStreamingMessage") = (replies.first(), method)
+            && let Some(task) = first["result"]["task"]["id"].as_str()
+        {
+            let ids = replies.iter().filter_map(|(id, _)| *id).collect();
+            self.world.state().seen.streams.push((task.to_owned(), ids));
         }
         replies
     }
@@ -189,8 +214,9 @@ impl Peer {
             fails: world.pick(8) == 0,
             padding: if world.pick(12) == 0 { 10_000 } else { 0 },
         };
+        let context = ["c0", "c1"].get(world.pick(3));
         let message = json!({
-            "messageId": script.name, "role": "ROLE_USER", "contextId": format!("c{}", world.pick(2)),
+            "messageId": script.name, "role": "ROLE_USER", "contextId": context,
             "parts": [{ "text": Json::of(&script).as_str() }],
         });
         let hook = ["alive", "alive", "alive", "dead"]
@@ -208,6 +234,10 @@ impl Peer {
         let owner = |id: &String| world.state().seen.heads[&id.parse().unwrap()].owner.clone();
         let is_one = first.zip(second).is_none_or(|(a, b)| a == b || owner(&a) != owner(&b));
         world.state().require(is_one, || format!("{} became two tasks", script.name));
+
+        if context.is_none() {
+            self.go_on_in_context_of(&id, agent, &script.name).await;
+        }
 
         let (cancels_at, mut last_event) = (world.pick(16), None);
         for round in 0..world.pick(12) {
@@ -241,6 +271,16 @@ impl Peer {
         }
     }
 
+    /// Sends more to a context that the gateway made up, before or after its first task has ended.
+    async fn go_on_in_context_of(&self, task: &str, agent: &str, name: &str) {
+        let context = self.world.state().seen.heads[&task.parse().unwrap()].context.to_string();
+        for index in 0..self.world.pick(4) {
+            self.world.pause([50, 3000][self.world.pick(2)]).await;
+            let script = Script::short(format!("{name}.next{index}"), 300);
+            self.submit(agent, &script, Some(context.clone())).await;
+        }
+    }
+
     async fn answer(&self, agent: &str, task: &str, status: &Value) {
         let decision = ["approve", "deny"][self.world.pick(2)];
         let part = match status["message"]["parts"][1]["data"]["approvalId"].as_str() {
@@ -248,7 +288,8 @@ impl Peer {
             None => json!({ "text": "Yes." }),
         };
         let message = json!({ "messageId": status["message"]["messageId"], "role": "ROLE_USER", "taskId": task, "parts": [part] });
-        let params = json!({ "message": message, "configuration": { "returnImmediately": true } });
+        let configuration = json!({ "returnImmediately": self.world.pick(2) == 0 });
+        let params = json!({ "message": message, "configuration": configuration });
         tokio::join!(biased; self.call(agent, "SendMessage", &params, None), self.call(agent, "SendMessage", &params, None));
     }
 

@@ -7,13 +7,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use domain::Time;
-use engine::ports::{Clock, Invoker, Job, Ports, Random, SecretWriter, Secrets, WorkerPorts};
+use engine::ports::{Clock, Ports, Random, SecretWriter, Secrets};
 use engine::worker::Worker;
 use engine::{Engine, ServiceError};
-use protocol::Json;
 use tokio::sync::Notify;
 
-use crate::agents::Network;
 use crate::world::World;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,7 +36,7 @@ pub(crate) struct Process {
 #[derive(Default)]
 pub(crate) struct Instances {
     idle_ingress: Vec<(Arc<Process>, Arc<Engine>)>,
-    idle_workers: Vec<(Arc<Process>, Worker)>,
+    pub(crate) idle_workers: Vec<(Arc<Process>, Worker)>,
     busy: usize,
     pub(crate) most_busy: usize,
     /// When each invocation began, by its id.
@@ -104,7 +102,7 @@ impl Process {
         process
     }
 
-    fn begin_invocation(&self) {
+    pub(crate) fn begin_invocation(&self) {
         let (now, began) = (self.world.now(), &mut self.world.state().instances.began);
         self.id.store(began.len() as u64, Relaxed);
         began.push(now);
@@ -184,52 +182,6 @@ impl Clock for Process {
 impl Random for Process {
     fn bits(&self) -> u128 {
         self.world.state().rng.u128(..)
-    }
-}
-
-#[async_trait]
-impl Invoker for Process {
-    async fn invoke(&self, job: &Job) -> Result<(), ServiceError> {
-        self.travel().await?;
-        let copies = 1 + usize::from(self.strikes("duplicate invocation", 0.1));
-        for _ in (0..copies).filter(|_| !self.strikes("lost invocation", 0.08)) {
-            let delay = if self.strikes("late invocation", 0.08) { 90_000 } else { 50 };
-            tokio::spawn(run_worker(self.world.clone(), Json::of(job), delay));
-        }
-        Ok(())
-    }
-}
-
-async fn run_worker(world: Arc<World>, payload: Json, longest_delay_ms: usize) {
-    world.pause(longest_delay_ms).await;
-    // Lambda tries a throttled event again, for as long as the template keeps it.
-    let mut delays = (0..8).map(|doublings| Duration::from_secs(1 << doublings));
-    let _slot = loop {
-        match (world.lambda_slot(), delays.next()) {
-            (Some(slot), _) => break slot,
-            (None, Some(delay)) => tokio::time::sleep(delay).await,
-            (None, None) => return,
-        }
-    };
-    world.state().count("worker invoked");
-    let (idle, timeout) = {
-        let state = &mut *world.state();
-        (state.instances.idle_workers.pop(), state.conditions.worker_timeout)
-    };
-    let (process, worker) = idle.inspect(|it| it.0.begin_invocation()).unwrap_or_else(|| {
-        let process = Process::new(&world, Role::Worker);
-        let network = Arc::new(Network(process.clone()));
-        let ports =
-            WorkerPorts { backends: network.clone(), webhooks: network.clone(), notifier: network };
-        (process.clone(), Worker::new(process.ports(), ports))
-    });
-    let work = worker.handle(payload.parse().unwrap(), process.now() + timeout, "request");
-    match process.live(tokio::time::timeout(timeout, work)).await {
-        Some(Ok(_)) if world.pick(4) > 0 => {
-            world.state().instances.idle_workers.push((process, worker))
-        }
-        Some(Ok(_)) => {}
-        _ => _ = world.state().instances.killed.insert(process.id()),
     }
 }
 

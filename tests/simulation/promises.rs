@@ -13,7 +13,7 @@ use engine::ports::table::Write;
 use engine::store::Stored;
 use protocol::{Dialect, Json, State, StreamEvent};
 
-use crate::agents::{Run, Stage};
+use crate::agents::{Run, Script, Stage};
 use crate::peers::Peer;
 use crate::process::{Instances, Process, Role};
 use crate::setup::PEERS;
@@ -22,7 +22,7 @@ use crate::{grants, turns};
 
 /// A run of seeds that lacks one of these has not tested what it claims to.
 #[cfg(test)]
-pub(crate) const MUST_OCCUR: [&str; 34] = [
+pub(crate) const MUST_OCCUR: [&str; 41] = [
     "crash before a write",
     "crash after a write",
     "write succeeds but times out",
@@ -57,6 +57,13 @@ pub(crate) const MUST_OCCUR: [&str; 34] = [
     "turn passed to another peer",
     "start after an earlier task that waited",
     "overtaken worker woke",
+    "report read",
+    "call refused",
+    "call failed after its worker started",
+    "reports broken off",
+    "reports stalled",
+    "reader left for its worker",
+    "history from a context's opener",
 ];
 
 #[derive(Default)]
@@ -179,18 +186,36 @@ pub(crate) fn watch_start(world: &World, run: Run, turn: &Turn, owner: &Owner) -
         |other: &Run| other.script.name == run.script.name && heads[&other.task].owner == *owner;
     let again = state.runs.iter().any(|other| other.task == task || is_copy(other));
     let is_wanted = !heads[&task].state.is_terminal();
-    let own = format!("{}.{}.", owner.tenant, owner.peer);
-    let mut names =
-        turn.history.iter().filter_map(|line| line.content.strip_prefix(r#"{"name":""#));
-    let is_private = names.all(|name| name.starts_with(&own));
 
     state.require(!again, || format!("{task} was started twice"));
     turns::watch_start(state, &run);
     grants::watch_start(state, &run, owner);
     state.require(is_wanted, || format!("{task} started after it had ended"));
-    state.require(is_private, || format!("{task} was given a stranger's history"));
+    watch_history(state, task, turn);
     state.runs.push(run);
     state.runs.len() - 1
+}
+
+/// A backend that keeps no conversation is given the completed turns of the session, and no other.
+fn watch_history(state: &mut world::State, task: TaskId, turn: &Turn) {
+    let heads = &state.seen.heads;
+    let is_earlier_turn = |run: &&Run| {
+        let (earlier, task) = (&heads[&run.task], &heads[&task]);
+        earlier.origin.keeps_history
+            && earlier.state == State::Completed
+            && (&earlier.owner, earlier.session()) == (&task.owner, task.session())
+    };
+    let earlier: Vec<_> = state.runs.iter().filter(is_earlier_turn).collect();
+    let has_opener = earlier.iter().any(|run| heads[&run.task].origin.opens_context);
+    let mut owed: Vec<_> = earlier.iter().map(|run| run.script.name.clone()).collect();
+    let scripts = turn.history.iter().filter_map(|it| serde_json::from_str(&it.content).ok());
+    let mut given: Vec<_> = scripts.map(|script: Script| script.name).collect();
+    // Turns are ordered by clocks that differ.
+    [&mut owed, &mut given].into_iter().for_each(|names| names.sort());
+    if has_opener {
+        state.count("history from a context's opener");
+    }
+    state.require(given == owed, || format!("{task} was given the turns {given:?} of {owed:?}"));
 }
 
 pub(crate) async fn audit(world: &Arc<World>) {

@@ -208,7 +208,7 @@ async fn a_sweep_wakes_a_backlog_at_a_steady_pace_and_leaves_the_rest_to_the_nex
     for (run_ms, most_at_once) in [(1, 20), (100_000, 200)] {
         let gateway = Gateway::with(|_| {}).await;
         gateway.without_wake_ups().submit_many("t", 300, run_ms).await;
-        sleep(10 * SECOND).await;
+        sleep(25 * SECOND).await;
         assert_eq!(gateway.cost_of_a_sweep().await[0], 200);
         sleep(120 * SECOND).await;
         assert_eq!(gateway.cost_of_a_sweep().await[0], 100);

@@ -19,8 +19,8 @@ const SECOND: Duration = Duration::from_secs(1);
 async fn a_stream_counts_itself_takes_its_slot_and_reads_all_at_once() {
     let gateway = Gateway::with(|_| {}).await;
     let _stream = gateway.send("a", 1, SendMode::Streamed).await.ok().unwrap();
-    // The rate window, the slot, the context's queue, the fingerprint, the peer and its count.
-    assert_eq!(gateway.world.state().most_in_transit, 6);
+    // The rate window, the slot, the context's queue, the peer and its count.
+    assert_eq!(gateway.world.state().most_in_transit, 5);
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,12 +1,13 @@
 //! Gives each job that it is invoked with to the engine's worker.
 
+mod invocation;
+
 use std::sync::Arc;
 
 use aws::SnsNotifier;
 use backends::{AllBackends, HttpWebhookClient};
-use engine::ports::{Job, Notifier, Ports, Unused, WorkerPorts};
+use engine::ports::{Notifier, Ports, Unused, WorkerPorts};
 use engine::worker::Worker;
-use lambda_runtime::{LambdaEvent, service_fn};
 use runtime::{Environment, Error};
 
 #[tokio::main(flavor = "current_thread")]
@@ -21,12 +22,8 @@ async fn main() -> Result<(), Error> {
     };
     let backends = Arc::new(AllBackends::new(async { aws })?);
     let webhooks = Arc::new(HttpWebhookClient::default());
-    let worker = &Worker::new(ports, WorkerPorts { backends, webhooks, notifier });
+    let worker = Worker::new(ports, WorkerPorts { backends, webhooks, notifier });
 
     runtime::warm_up(&worker.engine).await;
-    lambda_runtime::run(service_fn(|event: LambdaEvent<Job>| async move {
-        let deadline = runtime::deadline(&event.context);
-        Ok::<_, Error>(worker.handle(event.payload, deadline, &event.context.request_id).await?)
-    }))
-    .await
+    invocation::serve(worker.into()).await
 }

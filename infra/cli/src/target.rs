@@ -18,7 +18,7 @@ use engine::Engine;
 use engine::control::{DesiredTenant, Operator};
 use engine::ports::table::FORMAT;
 use engine::ports::{Job, Ports, SecretWriter, Secrets};
-use engine::worker::JobReport;
+use engine::worker::JobResult;
 use protocol::Json;
 use runtime::SecretsFile;
 use serde::{Deserialize, Serialize};
@@ -151,7 +151,7 @@ impl Target {
     }
 
     /// Has the worker do a job, and waits for it.
-    pub(crate) async fn ask_worker(&self, job: &Job) -> Result<JobReport> {
+    pub(crate) async fn ask_worker(&self, job: &Job) -> Result<JobResult> {
         let invoke = self.lambda.invoke().function_name(format!("{}-worker", self.stack));
         let output = invoke.payload(Blob::new(Json::of(job).as_str())).send().await;
         let output = output

@@ -14,7 +14,7 @@ use engine::ServiceError;
 pub use aws_types::SdkConfig;
 
 pub use crate::dynamo::Dynamo;
-pub use crate::invoker::LambdaInvoker;
+pub use crate::invoker::{LambdaInvoker, report_lines};
 pub use crate::metrics::EmbeddedMetrics;
 pub use crate::notifier::SnsNotifier;
 pub use crate::secrets::{SecretVersion, SecretsManager};

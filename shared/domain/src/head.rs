@@ -5,6 +5,7 @@ use std::time::Duration;
 use protocol::State;
 
 use crate::approval::Decision;
+use crate::limits::{LEASE, RENEW_AFTER, WAKE_GRACE};
 use crate::queue::Place;
 use crate::{AgentId, ContextId, Owner, Seq, TaskId, TaskKey, Time, WorkerId};
 
@@ -54,6 +55,9 @@ pub struct Head {
     /// How many tasks in a row before it in a queue, or up to it once it has ended, failed because
     /// the agent was down.
     pub outages: u32,
+    /// A completed task of its context, perhaps this one, whose turn is not yet in the history.
+    /// Most contexts never get another task, so it is the next one that copies a turn there.
+    pub unrecorded_turn: Option<TaskId>,
     /// How many are registered.
     pub webhooks: usize,
 }
@@ -63,8 +67,8 @@ pub struct Head {
 pub struct Origin {
     /// The configuration whose agent it is for: that of its acceptance, and then of its start.
     pub revision: u64,
-    /// Its sender reads the output in chunks, as they are made.
-    pub streamed: bool,
+    /// What its sender needs, or a later reader that needs more.
+    pub pace: Pace,
     /// Its backend keeps no conversation, so the gateway stores this turn.
     pub keeps_history: bool,
     /// The gateway made up its context's id, so nothing came before it.
@@ -76,6 +80,18 @@ pub struct Origin {
     /// The gateways that it passed before this one.
     pub hops: u8,
     pub traceparent: Option<String>,
+}
+
+/// How often unfinished output is stored, which depends on who reads it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub enum Pace {
+    /// Nobody reads it before it is complete.
+    #[default]
+    Unread,
+    /// A peer polls for it.
+    Polled,
+    /// A stream or the operator follows it as it is made.
+    Followed,
 }
 
 /// What the gateway owes the backend. A peer sees only [`Head::state`].
@@ -165,6 +181,14 @@ impl Head {
         (self.phase != Phase::Settled).then(|| self.lease.map_or(self.wake_at, |lease| lease.until))
     }
 
+    /// [`Self::due`], for the sweep. Moving a task in its index takes two writes, so a new task
+    /// keeps one time there until its first lease is renewed. If that is early, a worker only looks.
+    pub fn swept_at(&self) -> Option<Time> {
+        let first_wake = self.created + WAKE_GRACE;
+        let is_new = |due| self.wake_at == first_wake && due <= first_wake + LEASE;
+        self.due().map(|due| if is_new(due) { first_wake + RENEW_AFTER } else { due })
+    }
+
     pub fn is_overdue(&self, now: Time) -> bool {
         self.due().is_some_and(|due| due <= now)
     }
@@ -235,6 +259,11 @@ impl Head {
     pub fn is_on_last_stop(&self) -> bool {
         const ATTEMPTS: u32 = 5;
         self.phase == Phase::Stopping && self.attempts + 1 >= ATTEMPTS
+    }
+
+    /// Whether output may yet come, and be stored less often than a reader at `pace` needs.
+    pub fn is_slower_than(&self, pace: Pace) -> bool {
+        self.origin.pace < pace && !self.state.is_terminal()
     }
 
     /// Whether its agent may have heard of it.

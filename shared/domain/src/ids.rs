@@ -88,8 +88,18 @@ impl Default for Tenant {
 
 impl ContextId {
     /// For a message that names no context.
+    pub fn opened_by(task: TaskId) -> Self {
+        Self(format!("ctx-{task}"))
+    }
+
+    /// The reverse of [`Self::opened_by`]. A peer can make up such an id, so the task may not exist.
+    pub fn opener(&self) -> Option<TaskId> {
+        self.0.strip_prefix("ctx-")?.parse().ok()
+    }
+
+    /// For a caller that starts a conversation.
     pub fn generated(random: u128) -> Self {
-        Self(format!("ctx-{}", TaskId::generated(random)))
+        Self(TaskId::generated(random).to_string())
     }
 }
 
@@ -99,6 +109,11 @@ pub struct TaskId(Uuid);
 impl TaskId {
     pub fn generated(random: u128) -> Self {
         Self(uuid::Builder::from_random_bytes(random.to_be_bytes()).into_uuid())
+    }
+
+    /// For a write that must be known again from the task alone.
+    pub fn as_write(self) -> WriteId {
+        WriteId(self.0.as_u128() as u64 & ((1 << 53) - 1))
     }
 
     /// Spreads tasks evenly over `0..shards`.

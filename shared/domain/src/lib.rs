@@ -38,7 +38,8 @@ pub mod webhook;
 pub use delivery::ViewOptions;
 pub use failure::{Cause, Failure};
 pub use head::{
-    CancelOutcome, Continuation, ContinuationKind, Head, Lease, Origin, Pause, PauseKind, Phase,
+    CancelOutcome, Continuation, ContinuationKind, Head, Lease, Origin, Pace, Pause, PauseKind,
+    Phase,
 };
 pub use ids::{
     AgentId, ContextId, Epoch, Owner, PeerName, TaskId, TaskKey, Tenant, WorkerId, WriteId, digest,

@@ -43,6 +43,7 @@ pub const KEEP_ALIVE: Duration = Duration::from_secs(2);
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a worker's lease lasts unless it is renewed.
 pub const LEASE: Duration = Duration::from_secs(30);
+pub const RENEW_AFTER: Duration = Duration::from_secs(15);
 /// How long a woken worker gets to show up before the work counts as overdue.
 pub const WAKE_GRACE: Duration = Duration::from_secs(5);
 /// How often waiting work looks for itself, in case its wake-up was lost.

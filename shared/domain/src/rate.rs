@@ -5,10 +5,13 @@
 //! understate that mark, so a write conditioned on [`Window::ceiling`] never admits too many.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use crate::Time;
 
 const SECONDS: u64 = 60;
+/// How long a copy of a window may stand in for a count.
+const COPY_TRUSTED_FOR: Duration = Duration::from_secs(10);
 
 /// One peer's counter and its marks.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -49,6 +52,33 @@ impl Window {
         let freeing = self.marks.iter().find(|(_, total)| **total + limit > self.total);
         let free_at = freeing.map_or(0, |(second, _)| second + SECONDS + 1);
         free_at.saturating_sub(now.seconds()).clamp(1, SECONDS + 1)
+    }
+}
+
+/// What one instance knows of a window.
+#[derive(Clone, Debug, Default)]
+pub struct WindowCopy {
+    pub window: Window,
+    pub read_at: Time,
+    /// Calls that were admitted since, and are yet to be counted.
+    uncounted: u64,
+}
+
+impl WindowCopy {
+    /// Admits `calls` to be counted later, if the peer is far from its limit. An instance owes at
+    /// most a second's share of the limit.
+    pub fn admit_uncounted(&mut self, calls: u64, limit: u64, now: Time) -> bool {
+        let is_admitted = now < self.read_at + COPY_TRUSTED_FOR
+            && self.window.room(limit, now) > limit / 2
+            && self.uncounted + calls <= limit / SECONDS;
+        self.uncounted += if is_admitted { calls } else { 0 };
+        is_admitted
+    }
+
+    /// The calls to count with the next ones, unless they have left the window by now.
+    pub fn take_uncounted(&mut self, now: Time) -> u64 {
+        let uncounted = std::mem::take(&mut self.uncounted);
+        if now < self.read_at + Duration::from_secs(SECONDS) { uncounted } else { 0 }
     }
 }
 

@@ -183,7 +183,7 @@ impl Engine {
     }
 
     fn known_peer(&self, tenant: &Tenant, name: &PeerName) -> Arc<Mutex<KnownPeer>> {
-        self.known_peers.by_name.get_or_default((tenant.clone(), name.clone()))
+        self.known_peers.by_name.change((tenant.clone(), name.clone()), |known| known.clone())
     }
 
     fn remembered_owner(&self, tenant: &Tenant, token: &Token) -> Option<PeerName> {

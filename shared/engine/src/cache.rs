@@ -22,11 +22,12 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
         self.lock().get(key).cloned()
     }
 
-    pub(crate) fn get_or_default(&self, key: K) -> V
+    /// Changes the key's value, or its default, while no one else can.
+    pub(crate) fn change<T>(&self, key: K, change: impl FnOnce(&mut V) -> T) -> T
     where
         V: Default,
     {
-        self.lock().get_or_insert(key, V::default).clone()
+        change(self.lock().get_or_insert_mut(key, V::default))
     }
 
     pub(crate) fn insert(&self, key: K, value: V) {

@@ -71,6 +71,19 @@ impl Engine {
         Ok(Some(config))
     }
 
+    /// Takes another process's word that this revision was current `at` that time.
+    pub(crate) fn config_was_current(&self, tenant: &Tenant, revision: u64, at: Time) {
+        if let Some(known) = self.configs.get(tenant).filter(|it| it.revision == revision) {
+            let at = at.min(self.now()).max(known.at);
+            self.configs.insert(tenant.clone(), Reading { at, ..known });
+        }
+    }
+
+    /// When this process last saw this revision as the current one, if it still does.
+    pub(crate) fn config_read_at(&self, tenant: &Tenant, revision: u64) -> Time {
+        self.configs.get(tenant).filter(|it| it.revision == revision).map_or(Time(0), |it| it.at)
+    }
+
     /// The agent that a task is for. Once the task has begun, that is so even if the agent has been
     /// moved or removed since.
     pub async fn agent_of(&self, task: &Head) -> Result<Option<TaskAgent>, ServiceError> {

@@ -6,20 +6,23 @@ use domain::active::PeerLimits;
 use domain::config::{Agent, TenantConfig};
 use domain::limits::QUEUED_PER_CONTEXT;
 use domain::queue::{Admission, Admissions, Place, QueueId, QueueState};
-use domain::{Draft, Log, NewTask, Owner, TaskId, TaskKey, Time};
-use futures_util::future::{OptionFuture, try_join3};
+use domain::{Draft, Head, Log, NewTask, Owner, TaskKey};
+use futures_util::future::{OptionFuture, try_join};
 
-use crate::ports::Job;
+use crate::ports::{Job, JustCreated};
 use crate::retry::Retry;
 use crate::store::Duplicate;
 use crate::{Engine, ServiceError};
 
 /// Larger tasks are read by the worker and not sent to it.
 const INLINE_BYTES: usize = 100_000;
+/// A message up to this size is not looked for before it is stored. If it is a resend, that fails.
+const SMALL_BYTES: usize = 4096;
 const TRIES_FOR_CONTEXT: u32 = 3;
 
 /// What became of a [`NewTask`].
 pub(crate) enum Created {
+    /// The caller is yet to announce it, and to give a worker its job.
     New(Log),
     /// The same message has already started this task.
     Duplicate(Log),
@@ -29,7 +32,6 @@ pub(crate) enum Created {
 
 /// What is read before a task is stored.
 pub(crate) struct FirstReads {
-    duplicate: Duplicate,
     context: QueueState,
     /// Unset without `maxConcurrentRuns`.
     agent: Option<QueueState>,
@@ -39,11 +41,6 @@ pub(crate) struct FirstReads {
 }
 
 impl FirstReads {
-    /// The task that the same message started.
-    pub(crate) fn first_task(&self, now: Time) -> Option<TaskId> {
-        self.duplicate.task(now)
-    }
-
     /// A task that has collided with others joins the queue, which cannot collide, and looks at it
     /// afterwards. It is slower to give up on its context, since a later send could pass it there.
     fn admissions(&self, new: &NewTask, pick: usize, failures: u32) -> Admissions {
@@ -73,11 +70,10 @@ impl Engine {
             let queue = store.queues.read(&id, Some(capacity), 1, now);
             tokio::try_join!(biased; queue, store.quotas.draw_ticket(&new.owner))
         }));
-        let own = try_join3(store.tasks.duplicate(new), context, self.has_room(&new.owner, limits));
+        let own = try_join(context, self.has_room(&new.owner, limits));
         let (own, at_agent) = tokio::join!(biased; own, at_agent);
-        let ((duplicate, context, peer_has_room), (agent, ticket)) =
-            (own?, at_agent.transpose()?.unzip());
-        Ok(FirstReads { duplicate, context, agent, ticket, peer_has_room })
+        let ((context, peer_has_room), (agent, ticket)) = (own?, at_agent.transpose()?.unzip());
+        Ok(FirstReads { context, agent, ticket, peer_has_room })
     }
 
     async fn context_of(&self, new: &NewTask) -> Result<QueueState, ServiceError> {
@@ -85,7 +81,7 @@ impl Engine {
             return Ok(QueueState { capacity: Some(1), ..QueueState::default() });
         }
         let id = QueueId::Context(new.owner.clone(), new.context.clone());
-        self.store.queues.read(&id, Some(1), QUEUED_PER_CONTEXT, self.now()).await
+        self.read_queue(&id, QUEUED_PER_CONTEXT).await
     }
 
     /// Counts in the list index, so the bound costs no write and tasks share no item for it.
@@ -100,7 +96,7 @@ impl Engine {
         Ok(left.is_some())
     }
 
-    /// Stores a task, and wakes its worker unless it must wait.
+    /// Stores a task, unless the same message already has one.
     pub(crate) async fn create(
         &self,
         new: &NewTask,
@@ -111,8 +107,13 @@ impl Engine {
         let (mut retry, mut attempts) = (Retry::new(self), self.store.tasks.attempts());
         let key = TaskKey { tenant: new.owner.tenant.clone(), id: new.id };
         let dedupe_window = Duration::from_millis(config.dedupe_window_ms);
+        let may_start = found.peer_has_room && found.admissions(new, 0, 0).let_in();
+        let mut duplicate = match may_start && new.received.size() <= SMALL_BYTES {
+            true => Duplicate::default(),
+            false => self.store.tasks.duplicate(new).await?,
+        };
         let log = loop {
-            if let Some(first) = found.first_task(self.now())
+            if let Some(first) = duplicate.task(self.now())
                 && let Some(log) = self.open_own(&new.owner, first).await?
             {
                 self.wake_if_overdue(&log.head).await;
@@ -135,30 +136,34 @@ impl Engine {
                 admissions,
                 self.now(),
             );
-            let first_copy = (&found.duplicate, dedupe_window);
+            let first_copy = (&duplicate, dedupe_window);
             match self.store.tasks.insert(new, draft, first_copy, &mut attempts).await {
                 Ok(log) => break log,
                 Err(error) => retry.back_off(error).await?,
             }
             // These are read first: if the write did happen, the task must not find itself there.
-            (found.duplicate, found.context) =
+            (duplicate, found.context) =
                 tokio::try_join!(biased; self.store.tasks.duplicate(new), self.context_of(new))?;
             if let Some(log) = self.load(&key).await? {
                 break log;
             }
         };
-        self.announce_new(&log).await;
         Ok(Created::New(log))
     }
 
-    async fn announce_new(&self, log: &Log) {
-        let head = &log.head;
-        let waits = head.waits();
-        let stored_log = || (log.size() < INLINE_BYTES).then(|| log.clone().into());
-        let run = (!waits && head.due().is_some())
-            .then(|| Job::Run { task: head.key(), stored_log: stored_log() });
-        let deliver = (head.webhooks > 0).then(|| Job::Deliver(head.key()));
-        let look = OptionFuture::from(waits.then(|| self.look_after_joining(head)));
-        tokio::join!(biased; self.wake_all(run.into_iter().chain(deliver).collect()), look);
+    /// Wakes whoever a new task concerns, but for its own worker: see [`Self::first_job`].
+    pub(crate) async fn announce_new(&self, task: &Head) {
+        let deliver = (task.webhooks > 0).then(|| self.wake(Job::Deliver(task.key())));
+        let look = task.waits().then(|| self.look_after_joining(task));
+        tokio::join!(biased; OptionFuture::from(deliver), OptionFuture::from(look));
+    }
+
+    /// The job of a new task, unless it must wait or has ended at once.
+    pub(crate) fn first_job(&self, log: &Log) -> Option<Job> {
+        log.head.due().filter(|_| !log.head.waits())?;
+        let config_read_at = self.config_read_at(&log.head.owner.tenant, log.head.origin.revision);
+        let new = (log.size() < INLINE_BYTES)
+            .then(|| JustCreated { log: log.clone(), config_read_at }.into());
+        Some(Job::Run { task: log.head.key(), new, reports: false })
     }
 }

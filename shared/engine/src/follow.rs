@@ -1,11 +1,11 @@
-//! Following a task by polling its log. Waiting sends, streams, cancels and `tasks watch` all do.
+//! Following a task by polling its log. Every reader does while no worker reports to it.
 
 use std::time::Duration;
 
 use domain::abilities::StopMethod;
 use domain::config::TenantConfig;
 use domain::limits::WAKE_GRACE;
-use domain::{CancelOutcome, Head, Log, Time};
+use domain::{CancelOutcome, Entry, Head, Log, Seq, Time, WriteId};
 use protocol::{Error, ErrorKind};
 
 use crate::{AuthenticatedPeer, Engine, ServiceError, UpdateError};
@@ -54,8 +54,14 @@ impl<'a> Follower<'a> {
         Self { peer: Some(peer), ..self }
     }
 
-    /// Waits one interval, then reads what is new.
+    /// Waits one interval, then reads what is new. Wakes the worker if the task is overdue.
     pub async fn poll(&mut self) -> Result<(), ServiceError> {
+        self.read_soon().await?;
+        self.wake_if_overdue().await;
+        Ok(())
+    }
+
+    async fn read_soon(&mut self) -> Result<(), ServiceError> {
         let quiet = self.engine.now() - self.quiet_since;
         tokio::time::sleep(interval(quiet).max(self.shortest)).await;
 
@@ -68,20 +74,24 @@ impl<'a> Follower<'a> {
                 self.shortest = DURING_OUTPUT;
             }
         }
+        Ok(())
+    }
+
+    async fn wake_if_overdue(&mut self) {
+        let now = self.engine.now();
         if self.log.head.is_overdue(now) && now >= self.woke_worker_at + WAKE_GRACE {
             self.woke_worker_at = now;
             self.engine.wake_if_overdue(&self.log.head).await;
         }
-        Ok(())
     }
 
-    /// [`Self::poll`], through a short outage.
+    /// Waits one interval, then reads what is new, through a short outage.
     pub(crate) async fn advance(&mut self, deadline: Time) -> Result<(), Interruption> {
         let since = self.engine.now();
         if since >= deadline {
             return Err(Interruption::Deadline);
         }
-        while let Err(error) = self.poll().await {
+        while let Err(error) = self.read_soon().await {
             let now = self.engine.now();
             if now - since > OUTAGE || now >= deadline || !error.may_be_retried() {
                 tracing::error!(%error, "the store failed");
@@ -91,13 +101,37 @@ impl<'a> Follower<'a> {
         Ok(())
     }
 
+    /// Reads entries that are known to be there.
+    pub(crate) async fn catch_up(&mut self, deadline: Time) -> Result<(), Interruption> {
+        match self.engine.refresh(&mut self.log).await {
+            Ok(_) => Ok(()),
+            Err(_) => self.advance(deadline).await,
+        }
+    }
+
+    /// Takes a worker's word for what is stored. Returns false if entries before those are missing.
+    pub(crate) fn learn(
+        &mut self,
+        (after, mut entries): (Seq, Vec<Entry>),
+        head: Option<(Head, WriteId)>,
+    ) -> bool {
+        // A poll may have seen some of them, or more.
+        let Some(known) = self.log.seq().checked_sub(after) else { return false };
+        entries.drain(..entries.len().min(known as usize));
+        self.log.append(entries);
+        if let Some(newer) = head.filter(|(head, _)| head.version > self.log.head.version) {
+            (self.log.head, self.log.write) = newer;
+        }
+        true
+    }
+
     pub(crate) async fn confirm_token(&self) -> Result<(), Interruption> {
         let Some(peer) = self.peer else { return Ok(()) };
         self.engine.confirm(peer).await.map_err(|error| Interruption::Token(error.kind))
     }
 
     /// Follows the task until `is_done`. Either way, [`Self::log`] is the task as last known.
-    pub(crate) async fn until(
+    async fn until(
         &mut self,
         deadline: Time,
         is_done: fn(&Head) -> bool,
@@ -105,6 +139,7 @@ impl<'a> Follower<'a> {
         while !is_done(&self.log.head) {
             self.confirm_token().await?;
             self.advance(deadline).await?;
+            self.wake_if_overdue().await;
         }
         Ok(())
     }
@@ -134,6 +169,8 @@ pub(crate) enum Interruption {
     Token(ErrorKind),
     /// A newer wait on the same task has taken its slot.
     Replaced,
+    /// There is no room for the task's worker, and the reader may be what takes it up.
+    NoWorker,
 }
 
 /// The last item of a stream.
@@ -147,6 +184,7 @@ impl From<Interruption> for Error {
             Interruption::Deadline => goes_on("The stream reached its time limit"),
             Interruption::Store(_) => goes_on("The store cannot be read"),
             Interruption::Replaced => goes_on("A newer stream of this task took this one's place"),
+            Interruption::NoWorker => goes_on("The gateway is too busy to keep this stream open"),
             Interruption::Token(ErrorKind::Unavailable) => {
                 goes_on("The gateway cannot read the secret that it checks the token against")
             }

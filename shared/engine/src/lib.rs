@@ -31,7 +31,7 @@ use std::time::Duration;
 
 use domain::active::{PeerLimits, Room};
 use domain::config::TenantConfig;
-use domain::rate::Window;
+use domain::rate::WindowCopy;
 use domain::{Owner, TaskId, Tenant, Time};
 use futures_util::future::join_all;
 
@@ -55,7 +55,7 @@ pub struct Engine {
     /// How long a write is tried again.
     retry_for: Duration,
     configs: Cache<Tenant, Reading<Arc<TenantConfig>>>,
-    rate_windows: Cache<ItemKey, Window>,
+    rate_windows: Cache<ItemKey, WindowCopy>,
     rooms: Cache<(Owner, PeerLimits), Room>,
     /// When this process woke a task, in which turn of its agent's queue.
     woken: Cache<(TaskId, u64), Time>,

@@ -9,18 +9,53 @@ use domain::queue::{Admission, Admissions, Place, QueueId, QueueState, Waiter};
 use domain::{Draft, Head, TaskId, TaskKey};
 
 use crate::ports::Job;
+use crate::retry::Retry;
+use crate::update::Update;
 use crate::{Engine, Freshness, ServiceError, UpdateError};
 
 /// From a wake-up until its worker has usually taken a slot.
 const TIME_TO_START: Duration = Duration::from_millis(300);
 
 impl Engine {
+    /// Looks at a queue. Afterwards, whoever is ahead of its waiters knows to wake them.
     pub(crate) async fn queue(&self, id: &QueueId) -> Result<QueueState, ServiceError> {
-        let capacity = self.capacity(id).await?;
-        self.store.queues.read(id, capacity, 1, self.now()).await
+        let mut retry = Retry::new(self);
+        loop {
+            let queue = self.read_queue(id, 1).await?;
+            let Some(holder) = queue.next.as_ref().and(queue.lone_holder()) else {
+                return Ok(queue);
+            };
+            if let Some(mut log) = self.open(&id.task(holder)).await? {
+                // This gives no task its turn, so there is nothing to announce.
+                let (mut update, mut draft) = (Update::new(self), Draft::of(&log, self.now()));
+                draft.share_context();
+                _ = update.try_commit(&mut log, draft, None).await?;
+            }
+            retry.back_off(ServiceError::Conflict).await?;
+        }
     }
 
-    async fn capacity(&self, id: &QueueId) -> Result<Option<usize>, ServiceError> {
+    /// The queue with up to `depth` of its waiters, and with a context freed if its holder has left.
+    pub(crate) async fn read_queue(
+        &self,
+        id: &QueueId,
+        depth: usize,
+    ) -> Result<QueueState, ServiceError> {
+        let (capacity, now) = (self.capacity(id).await?, self.now());
+        let head_of = async |task: Option<TaskId>| match task {
+            Some(task) => self.store.tasks.head(&id.task(task), now).await,
+            None => Ok(None),
+        };
+        let read = self.store.queues.read(id, capacity, depth, now);
+        let (mut queue, mut holder) = tokio::try_join!(biased; read, head_of(id.opener()))?;
+        if queue.lone_holder() != id.opener() {
+            holder = head_of(queue.lone_holder()).await?;
+        }
+        queue.check_lone_holder(holder.as_ref().filter(|it| it.context_queue() == *id));
+        Ok(queue)
+    }
+
+    pub(crate) async fn capacity(&self, id: &QueueId) -> Result<Option<usize>, ServiceError> {
         let QueueId::Agent(tenant, agent) = id else { return Ok(Some(1)) };
         Ok(self.config(tenant, Freshness::Cached).await?.and_then(|config| config.capacity(agent)))
     }
@@ -42,7 +77,7 @@ impl Engine {
         place: Place,
     ) -> Result<Admission, ServiceError> {
         let needs_no_slot = place == Place::Outside && self.capacity(id).await?.is_none();
-        if needs_no_slot || matches!(place, Place::Holding(_)) {
+        if needs_no_slot || matches!(place, Place::Holding(_) | Place::Alone) {
             return Ok(Admission::Pass);
         }
         let queue = self.queue(id).await?;
@@ -71,11 +106,7 @@ impl Engine {
     /// Wakes a task that has just joined a queue, if it need not wait after all. Any other is left
     /// to whoever made room for it.
     pub(crate) async fn look_after_joining(&self, task: &Head) {
-        let id = if task.in_context == Place::Waiting {
-            task.context_queue()
-        } else {
-            task.agent_queue()
-        };
+        let id = task.queue_waited_in();
         let look = async {
             if self.queue(&id).await?.waiter_to_wake() == Some(task.id) {
                 self.wake_in(&id, task.id).await;
@@ -83,6 +114,33 @@ impl Engine {
             Ok(())
         };
         warn_of(look.await);
+    }
+
+    /// A task that keeps this one waiting, and whose worker should have come by now. It may be
+    /// this one itself. Of several that hold slots, one is looked at.
+    pub(crate) async fn overdue_ahead_of(
+        &self,
+        task: &Head,
+    ) -> Result<Option<TaskKey>, ServiceError> {
+        let mut waiter = task.clone();
+        // The holder of a context can wait for its agent.
+        for _ in 0..2 {
+            let id = waiter.queue_waited_in();
+            let queue = self.read_queue(&id, 1).await?;
+            if let Some((stalled, _)) = queue.stalled_waiter(waiter.created, self.now()) {
+                return Ok(Some(id.task(stalled)));
+            }
+            let holders: Vec<_> = queue.holders().collect();
+            let Some(holder) = holders.get(self.random() as usize % holders.len().max(1)) else {
+                break;
+            };
+            match self.store.tasks.head(&id.task(*holder), self.now()).await? {
+                Some(holder) if holder.is_overdue(self.now()) => return Ok(Some(holder.key())),
+                Some(holder) if holder.waits() => waiter = holder,
+                _ => break,
+            }
+        }
+        Ok(None)
     }
 
     /// Looks at each queue in which a task's change may have given another its turn.
@@ -106,7 +164,10 @@ impl Engine {
     ) -> Result<Option<Waiter>, ServiceError> {
         let has_asked = after.has_open_question() && !before.has_open_question();
         let has_left = after.in_context == Place::Outside && before.in_context != Place::Outside;
-        if !(has_asked || has_left) {
+        if before.in_context == Place::Alone && has_left {
+            _ = self.store.queues.free_context(after, self.now()).await;
+        }
+        if before.in_context == Place::Alone || !(has_asked || has_left) {
             return Ok(None);
         }
         let id = after.context_queue();

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use domain::Time;
-use domain::limits::WAKE_GRACE;
 use domain::queue::QueueId;
 use futures_util::{StreamExt, stream};
 
@@ -69,16 +68,14 @@ impl Engine {
     }
 
     /// The job that a queue has lost, and since when at most. Its `oldest` waiter came then.
+    /// The sweeper may not read tasks, so it takes the queue as it is stored.
     async fn stalled(
         &self,
         id: QueueId,
         oldest: Time,
     ) -> Result<Option<(Job, Time)>, ServiceError> {
-        let queue = self.queue(&id).await?;
-        let since = queue.slots.iter().map(|slot| slot.since).fold(oldest, Time::max);
-        let stalled = queue.waiter_to_wake().filter(|_| self.now() >= since + WAKE_GRACE);
-        // Behind a line there is no telling whether it is late.
-        let since = if queue.line.is_empty() { since } else { self.now() };
-        Ok(stalled.map(|task| (Job::run(id.task(task)), since)))
+        let queue = self.store.queues.read(&id, self.capacity(&id).await?, 1, self.now()).await?;
+        let stalled = queue.stalled_waiter(oldest, self.now());
+        Ok(stalled.map(|(task, since)| (Job::run(id.task(task)), since)))
     }
 }

@@ -3,7 +3,7 @@
 //! A change is drafted, committed on condition that nothing else has changed, and otherwise
 //! drafted again on what has. Then whoever it concerns is woken.
 
-use domain::{Draft, Head, Log, Phase, Refusal, Time};
+use domain::{Draft, Head, Log, Pace, Phase, Refusal, Time};
 use protocol::State;
 
 use crate::ports::{Job, Metric};
@@ -25,6 +25,23 @@ pub(crate) struct Change {
     after: Head,
     /// Webhooks are to be told at once.
     is_urgent: bool,
+    /// The job that it calls for. Whoever takes it must see that a worker gets it.
+    pub(crate) run: Option<Job>,
+}
+
+impl Change {
+    fn new(before: &Head, draft: &Draft) -> Self {
+        let after = &draft.head;
+        let answered = before.pause().is_some() && matches!(after.phase, Phase::Ready(_));
+        let must_stop = after.cancel_requested && !before.cancel_requested;
+        let needs_worker = (answered || must_stop) && !after.is_held(draft.now);
+        Self {
+            before: before.clone(),
+            after: after.clone(),
+            is_urgent: draft.entries.iter().any(|entry| entry.event.is_urgent()),
+            run: needs_worker.then(|| Job::run(after.key())),
+        }
+    }
 }
 
 impl<'a> Update<'a> {
@@ -38,19 +55,18 @@ impl<'a> Update<'a> {
         self
     }
 
-    /// Applies `change` to the task as it then is, and leaves that task in `log`.
-    pub(crate) async fn apply<T>(
+    /// Stores `change` to the task as it then is, and leaves that task in `log`.
+    pub(crate) async fn commit<T>(
         mut self,
         log: &mut Log,
         extra: Option<ExtraWrite<'_>>,
         mut change: impl FnMut(&mut Draft) -> Result<T, Refusal>,
-    ) -> Result<T, UpdateError> {
+    ) -> Result<(T, Change), UpdateError> {
         loop {
             let mut draft = Draft::of(log, self.engine.now());
             let result = change(&mut draft)?;
             if let Some(change) = self.try_commit(log, draft, extra).await? {
-                self.engine.announce(change).await;
-                return Ok(result);
+                return Ok((result, change));
             }
         }
     }
@@ -63,8 +79,7 @@ impl<'a> Update<'a> {
         draft: Draft,
         extra: Option<ExtraWrite<'_>>,
     ) -> Result<Option<Change>, ServiceError> {
-        let is_urgent = draft.entries.iter().any(|entry| entry.event.is_urgent());
-        let change = Change { before: log.head.clone(), after: draft.head.clone(), is_urgent };
+        let change = Change::new(&log.head, &draft);
         let commit = self.engine.store.tasks.commit(log, draft, extra, &mut self.attempts);
         let Err(mut error) = commit.await else { return Ok(Some(change)) };
         // A write that reports failure may have happened. Reading the task again tells.
@@ -85,17 +100,29 @@ impl Engine {
         log: &mut Log,
         change: impl FnMut(&mut Draft) -> Result<T, Refusal>,
     ) -> Result<T, UpdateError> {
-        Update::new(self).apply(log, None, change).await
+        let (result, change) = Update::new(self).commit(log, None, change).await?;
+        self.announce(change).await;
+        Ok(result)
     }
 
-    pub(crate) async fn announce(&self, Change { before, after, is_urgent }: Change) {
+    /// Has the task's unfinished output stored as often as a new reader needs it. If that fails,
+    /// the reader only gets it later.
+    pub async fn read_at(&self, log: &mut Log, pace: Pace) {
+        let change = |draft: &mut Draft| {
+            draft.read_at(pace);
+            Ok(())
+        };
+        if log.head.is_slower_than(pace)
+            && let Err(error) = self.update(log, change).await
+        {
+            tracing::warn!(%error, "could not ask for a task's output as it is made");
+        }
+    }
+
+    pub(crate) async fn announce(&self, Change { before, after, is_urgent, run }: Change) {
         if after.state.is_terminal() && !before.state.is_terminal() {
             self.report_end(&after);
         }
-        let answered = before.pause().is_some() && matches!(after.phase, Phase::Ready(_));
-        let must_stop = after.cancel_requested && !before.cancel_requested;
-        let run =
-            ((answered || must_stop) && !after.is_held(self.now())).then(|| Job::run(after.key()));
         let deliver = (is_urgent && after.webhooks > 0).then(|| Job::Deliver(after.key()));
         let own = self.wake_all(run.into_iter().chain(deliver).collect());
         tokio::join!(biased; own, self.advance_queues(&before, &after));

@@ -58,7 +58,7 @@ fn timeline_entry(entry: &TimelineEntry) -> String {
 
 /// Output goes to standard output and the timeline to standard error. JSON is one event a line.
 async fn watch(target: &Target, id: TaskId, out: OutputFormat) -> Result<()> {
-    let (engine, log) = (&target.operator.engine, target.operator.task(id).await?);
+    let (engine, log) = (&target.operator.engine, target.operator.task_to_follow(id).await?);
     let mut follower = Follower::new(engine, log, Interest::EachEntry, engine.now());
     let (mut seen, mut text) = (0, terminal::Streamed::default());
     loop {

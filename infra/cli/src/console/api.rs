@@ -101,7 +101,7 @@ async fn task(
             target.operator.engine.refresh(&mut log).await?;
             log
         }
-        None => target.operator.task(id).await?,
+        None => target.operator.task_to_follow(id).await?,
     };
     Ok(Json(TaskDetail::after(open.insert(log), seen.after)))
 }

@@ -1,6 +1,7 @@
 //! `a2a-gateway dev`: every function's code in one process, on an embedded DynamoDB.
 
 mod functions;
+mod local_worker;
 mod services;
 
 use std::fs::{DirBuilder, File};
@@ -20,6 +21,7 @@ use local_dynamo::Database;
 use runtime::SecretsFile;
 use tokio::net::TcpListener;
 
+use self::local_worker::LocalWorker;
 use self::services::{Services, Workers};
 use crate::args::{Dev, TargetArgs};
 use crate::commands::apply;
@@ -49,7 +51,7 @@ pub(crate) async fn run(args: &TargetArgs, options: &Dev) -> Result<()> {
         endpoint: format!("http://{}", private.local_addr()?),
         key: format!("{:032X}", System.bits()),
     };
-    let ports = target::ports(&access.aws(), DEV_STACK, Arc::new(DevAccess::secrets(&folder)));
+    let mut ports = target::ports(&access.aws(), DEV_STACK, Arc::new(DevAccess::secrets(&folder)));
 
     let database = open_database(&folder.join("tasks.db"))?;
     let workers = match &options.functions_at {
@@ -60,7 +62,9 @@ pub(crate) async fn run(args: &TargetArgs, options: &Dev) -> Result<()> {
                 webhooks: Arc::new(HttpWebhookClient::default()),
                 notifier: Arc::new(Unused),
             };
-            Workers::Here(Box::new(Worker::new(ports.clone(), worker_ports)))
+            let worker = LocalWorker(Worker::new(ports.clone(), worker_ports).into());
+            ports.invoker = Arc::new(worker.clone());
+            Workers::Here(worker)
         }
     };
     let mut deployment = Deployment::local();

@@ -9,7 +9,7 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use engine::worker::Worker;
+use engine::worker::Reporter;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderMap, StatusCode};
 use local_dynamo::Database;
@@ -17,7 +17,8 @@ use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 use url::Url;
 
-use super::functions::{PAYLOAD_BYTES, TIMEOUT};
+use super::functions::PAYLOAD_BYTES;
+use super::local_worker::LocalWorker;
 use crate::target::Deployment;
 
 pub(super) struct Services {
@@ -29,7 +30,7 @@ pub(super) struct Services {
 }
 
 pub(super) enum Workers {
-    Here(Box<Worker>),
+    Here(LocalWorker),
     /// Under `cargo lambda watch`, whose own async invoke blocks until the worker is done.
     Watched(Url),
 }
@@ -52,12 +53,8 @@ impl Services {
     async fn run_worker(&self, payload: Bytes) -> Result<Bytes> {
         match &self.workers {
             Workers::Here(worker) => {
-                let (deadline, id) =
-                    (worker.engine.now() + TIMEOUT, uuid::Uuid::new_v4().to_string());
-                Ok(serde_json::to_vec(
-                    &worker.handle(serde_json::from_slice(&payload)?, deadline, &id).await?,
-                )?
-                .into())
+                let job = serde_json::from_slice(&payload)?;
+                Ok(serde_json::to_vec(&worker.run(job, Reporter::default()).await?)?.into())
             }
             Workers::Watched(url) => {
                 let invoke = reqwest::Client::builder()

@@ -62,6 +62,10 @@ pub struct Buffer {
     output_bytes: usize,
     log_bytes: usize,
     pending: Vec<LogEvent>,
+    /// What `log_bytes` was when `pending` was last taken.
+    taken_bytes: usize,
+    /// `pending` has a status or completes an artifact.
+    is_urgent: bool,
     /// The newest piece of an artifact that has begun. It comes after `pending`.
     newest: Option<Chunk>,
 }
@@ -71,7 +75,13 @@ impl Buffer {
     pub fn continuing(log: &Log) -> Self {
         let output = Assembly::of(log.entries.iter().filter_map(Entry::chunk));
         let output_bytes = output.wholes.iter().map(|whole| size(&whole.artifact)).sum();
-        Self { output, output_bytes, log_bytes: log.size(), ..Self::default() }
+        Self {
+            output,
+            output_bytes,
+            log_bytes: log.size(),
+            taken_bytes: log.size(),
+            ..Self::default()
+        }
     }
 
     /// Adds a chunk, less anything in it that only repeats what is known.
@@ -122,6 +132,7 @@ impl Buffer {
         self.output_bytes = kept + size(&chunk.artifact);
         self.output.add(&chunk);
         self.log_bytes += logged;
+        self.is_urgent |= chunk.last;
         self.release_newest();
         if chunk.append && !chunk.last {
             self.newest = Some(chunk)
@@ -195,6 +206,7 @@ impl Buffer {
         // Progress is a courtesy, and must leave room for the answer.
         if self.log_bytes + event.size() < LOG_BYTES - OUTPUT_BYTES {
             self.note(event);
+            self.is_urgent = true;
         }
     }
 
@@ -205,6 +217,13 @@ impl Buffer {
 
     pub fn is_empty(&self) -> bool {
         self.newest.is_none() && self.pending.is_empty()
+    }
+
+    /// Whether it has what every reader is shown, or so much that the task's last write would be
+    /// slow and dear: that one is a transaction, at twice the price.
+    pub fn should_be_stored_soon(&self) -> bool {
+        const BYTES: usize = 4 * 1024;
+        self.is_urgent || self.log_bytes > self.taken_bytes + BYTES
     }
 
     /// Whether [`Self::take_all_but_newest`] has anything to give.
@@ -220,6 +239,7 @@ impl Buffer {
 
     /// Leaves the newest piece, which may yet turn out to be its artifact's last.
     pub fn take_all_but_newest(&mut self) -> Vec<LogEvent> {
+        (self.taken_bytes, self.is_urgent) = (self.log_bytes, false);
         std::mem::take(&mut self.pending)
     }
 }

@@ -2,7 +2,11 @@
 //!
 //! A queue has slots, one for a context and `maxConcurrentRuns` for an agent. A task holds a slot
 //! while it runs. Until then it waits, in the order of its peer's tickets, and the peers take turns.
+//!
+//! Most tasks are alone in their context, and spend no write on passing it on. So the first task
+//! that comes to wait there tells the one ahead of it, with [`crate::Draft::share_context`].
 
+use crate::limits::WAKE_GRACE;
 use crate::{AgentId, ContextId, Head, Owner, PeerName, TaskId, TaskKey, Tenant, Time, WriteId};
 
 /// New tasks pick among this many free slots, so that those which come together seldom collide.
@@ -21,6 +25,8 @@ pub enum Place {
     Outside,
     Waiting,
     Holding(Slot),
+    /// It holds its context, and knows of no task that waits there.
+    Alone,
     /// It was stored in format 1, and is in the queue's [`QueueState::line`].
     InLine,
 }
@@ -32,19 +38,45 @@ pub struct Slot {
     pub turn: u64,
 }
 
+impl Slot {
+    pub const FIRST: Self = Self { index: 0, turn: 1 };
+}
+
 /// A slot that is held, or was.
 #[derive(Clone, Debug)]
 pub struct SlotState {
     pub slot: Slot,
     pub peer: PeerName,
     pub holder: Option<TaskId>,
+    /// Its holder took it as [`Place::Alone`], so only that task's head tells whether it is free.
+    pub is_alone: bool,
     /// It is a context's, and its holder waits for an answer.
     pub asks: bool,
     /// See [`Head::outages`].
     pub outages: u32,
-    /// When it was taken or freed, and by which write.
+    /// See [`Head::unrecorded_turn`].
+    pub unrecorded_turn: Option<TaskId>,
+    /// When it was taken or freed.
     pub since: Time,
-    pub write: WriteId,
+    /// Unset if it is not stored, which the slot of a context's opener is not.
+    pub write: Option<WriteId>,
+}
+
+impl SlotState {
+    /// See [`QueueId::opener`].
+    pub fn of_opener(opener: TaskId, peer: PeerName) -> Self {
+        Self {
+            slot: Slot::FIRST,
+            peer,
+            holder: Some(opener),
+            is_alone: true,
+            asks: false,
+            outages: 0,
+            unrecorded_turn: None,
+            since: Time(0),
+            write: None,
+        }
+    }
 }
 
 /// A free slot, as it was read. Taking it fails if it has changed.
@@ -54,6 +86,7 @@ pub struct Vacancy {
     /// Unset if it was never used.
     pub write: Option<WriteId>,
     pub outages: u32,
+    pub unrecorded_turn: Option<TaskId>,
 }
 
 /// A task that waits.
@@ -107,6 +140,21 @@ impl QueueState {
         self.slots.iter().filter_map(|it| it.holder)
     }
 
+    /// The task that has, or had, the context to itself.
+    pub fn lone_holder(&self) -> Option<TaskId> {
+        self.slots.iter().find(|it| it.is_alone)?.holder
+    }
+
+    /// Frees the slot of the [`Self::lone_holder`] if that task, as just read, has left or is gone.
+    pub fn check_lone_holder(&mut self, holder: Option<&Head>) {
+        let has_left = holder.is_none_or(|it| it.in_context == Place::Outside);
+        if let Some(slot) = self.slots.iter_mut().find(|it| it.is_alone && has_left) {
+            (slot.holder, slot.is_alone) = (None, false);
+            slot.outages = holder.map_or(0, |it| it.outages);
+            slot.unrecorded_turn = holder.and_then(|it| it.unrecorded_turn);
+        }
+    }
+
     /// How many tasks it has, as far as they were read.
     pub fn length(&self) -> usize {
         self.holders().count() + self.line.len() + self.waiting
@@ -141,10 +189,19 @@ impl QueueState {
         self.line.get(1).copied().or(self.next.as_ref().map(|next| next.task))
     }
 
-    /// The next waiter, if it may start or is to cancel a question ahead of it.
+    /// The next waiter, if it may start, or has something to tell the task ahead of it: that it
+    /// waits, or that the other's question is canceled.
     pub fn waiter_to_wake(&self) -> Option<TaskId> {
         let next = self.next.as_ref()?.task;
-        (self.has_room() || self.asking().is_some()).then_some(next)
+        (self.has_room() || self.asking().or(self.lone_holder()).is_some()).then_some(next)
+    }
+
+    /// The waiter whose wake-up was lost, and since when at most. The `oldest` one came then.
+    pub fn stalled_waiter(&self, oldest: Time, now: Time) -> Option<(TaskId, Time)> {
+        let since = self.slots.iter().map(|slot| slot.since).fold(oldest, Time::max);
+        let stalled = self.waiter_to_wake().filter(|_| now >= since + WAKE_GRACE)?;
+        // Behind a line there is no telling whether it is late.
+        Some((stalled, if self.line.is_empty() { since } else { now }))
     }
 
     /// The task to wake after another has left: the next in the line if there is one.
@@ -177,8 +234,9 @@ impl QueueState {
         let free: Vec<_> = free.take(SLOTS_TO_PICK_FROM).collect();
         let index = free[pick % free.len()];
         let turn = self.last_turn() + 1;
-        let (write, outages) = state(index).map(|it| (it.write, it.outages)).unzip();
-        Vacancy { slot: Slot { index, turn }, write, outages: outages.unwrap_or(0) }
+        let (write, outages, unrecorded_turn) =
+            state(index).map(|it| (it.write, it.outages, it.unrecorded_turn)).unwrap_or_default();
+        Vacancy { slot: Slot { index, turn }, write, outages, unrecorded_turn }
     }
 }
 
@@ -186,6 +244,11 @@ impl Head {
     /// Whether it waits for a queue to wake it.
     pub fn waits(&self) -> bool {
         [self.in_context, self.at_agent].contains(&Place::Waiting)
+    }
+
+    /// The queue in which it [`Self::waits`].
+    pub fn queue_waited_in(&self) -> QueueId {
+        if self.in_context == Place::Waiting { self.context_queue() } else { self.agent_queue() }
     }
 
     pub fn context_queue(&self) -> QueueId {
@@ -198,6 +261,11 @@ impl Head {
 }
 
 impl QueueId {
+    /// The task that holds a context before any slot is stored, if the gateway made up its id.
+    pub fn opener(&self) -> Option<TaskId> {
+        if let Self::Context(_, context) = self { context.opener() } else { None }
+    }
+
     /// The key of a task in this queue.
     pub fn task(&self, id: TaskId) -> TaskKey {
         let (Self::Context(Owner { tenant, .. }, _) | Self::Agent(tenant, _)) = self;

@@ -15,10 +15,12 @@ fn queue(
         slot: Slot { index: *index, turn: turn as u64 },
         peer: peer().name,
         holder: holder.map(task),
+        is_alone: false,
         asks: false,
         outages: 0,
+        unrecorded_turn: None,
         since: Time(0),
-        write: WriteId(1),
+        write: Some(WriteId(1)),
     };
     QueueState {
         capacity,

@@ -72,7 +72,7 @@ impl Incoming {
         webhook: Option<Registration>,
         random: impl Fn() -> u128,
     ) -> Result<(NewTask, &'a Agent), Error> {
-        let context = self.context.clone().unwrap_or_else(|| ContextId::generated(random()));
+        let context = self.context.clone().unwrap_or_else(|| ContextId::opened_by(id));
         let routed = peer.route(&context, scope.agent.as_ref());
         let (agent_id, agent) =
             routed.and_then(|id| config.agents.get_key_value(id)).ok_or_else(no_such_agent)?;

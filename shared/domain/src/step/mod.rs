@@ -110,10 +110,10 @@ pub fn next_step(log: &Log, worker: &WorkerState<'_>, event: Option<RunEvent>, n
         // An overtaken worker leaves for good: its invocation may be nearly spent.
         (Some(id), _) if !head.is_held_by(id) => Step::Leave,
         (_, Some(event)) => on_event(log, worker, event),
-        (_, None) => upkeep(head, worker, now)
+        (_, None) => upkeep(log, worker, now)
             .or_else(|| forced_end(log, worker, now))
             .or_else(|| owed(head, worker, now))
-            .unwrap_or_else(|| Step::Listen { until: worker.next_upkeep(head) }),
+            .unwrap_or_else(|| Step::Listen { until: worker.next_upkeep(log) }),
     }
 }
 
@@ -146,7 +146,8 @@ fn before_claim(head: &Head, worker: &WorkerState<'_>, now: Time) -> Step {
 }
 
 /// What keeps the lease, the log and the worker's copy of the task current.
-fn upkeep(head: &Head, worker: &WorkerState<'_>, now: Time) -> Option<Step> {
+fn upkeep(log: &Log, worker: &WorkerState<'_>, now: Time) -> Option<Step> {
+    let head = &log.head;
     let must_renew = now >= WorkerState::renew_at(head);
     let was_taken = |since| now > since + CONNECT_TIMEOUT + worker::REFRESH_EVERY;
     Some(match worker.connection {
@@ -155,7 +156,7 @@ fn upkeep(head: &Head, worker: &WorkerState<'_>, now: Time) -> Option<Step> {
         Connection::AboutToCall => Step::Call,
         // With a very slow store, one renewal would be due as the last ends, and nothing else done.
         _ if must_renew && !worker.has_just_renewed => Step::RenewLease,
-        _ if worker.store_output_at().is_some_and(|at| now >= at) => Step::StoreOutput,
+        _ if worker.store_output_at(log).is_some_and(|at| now >= at) => Step::StoreOutput,
         Connection::Following { since } if is_retried_call(head) && was_taken(since) => {
             Step::ClearRetryStatus(None)
         }

@@ -7,7 +7,7 @@ use crate::approval::Decider;
 use crate::config::{Agent, BackendConfig};
 use crate::fixtures::{at, new_log, received};
 use crate::queue::{Admission, Admissions};
-use crate::{Draft, WorkerId};
+use crate::{Draft, Pace, WorkerId};
 
 const ME: WorkerId = WorkerId(7);
 const FOLLOWING: Connection = Connection::Following { since: Time(1_800_000_000_000) };
@@ -224,21 +224,25 @@ fn each_phase_owes_its_step() {
 #[test]
 fn upkeep_comes_before_all_else() {
     let (agent, millis) = (hermes(), |millis| at(0) + Duration::from_millis(millis));
+    let read_at = |pace| running().with(0, |draft| draft.read_at(pace));
     let taken_over = running().with(30, |draft| draft.claim(WorkerId(8)));
     for (case, log, connection, has_output, now, expected) in [
-        ("idle", running(), FOLLOWING, false, 299, Step::Listen { until: millis(300) }),
-        ("look for a cancel", running(), FOLLOWING, false, 300, Step::RefreshTask),
-        ("output waits", running(), FOLLOWING, true, 999, Step::RefreshTask),
-        ("output is due", running(), FOLLOWING, true, 1000, Step::StoreOutput),
+        ("idle", running(), FOLLOWING, false, 249, Step::Listen { until: millis(250) }),
+        ("look for a cancel", running(), FOLLOWING, false, 250, Step::RefreshTask),
+        ("unread output waits", running(), FOLLOWING, true, 9999, Step::RefreshTask),
+        ("unread output is due", running(), FOLLOWING, true, 10_000, Step::StoreOutput),
+        ("polled output waits", read_at(Pace::Polled), FOLLOWING, true, 999, Step::RefreshTask),
+        ("polled output is due", read_at(Pace::Polled), FOLLOWING, true, 1000, Step::StoreOutput),
+        ("followed output", read_at(Pace::Followed), FOLLOWING, true, 0, Step::StoreOutput),
         (
             "the retry was taken",
             calling_again(),
             FOLLOWING,
             false,
-            5301,
+            5751,
             Step::ClearRetryStatus(None),
         ),
-        ("the lease ages", running(), FOLLOWING, true, 10_000, Step::RenewLease),
+        ("the lease ages", running(), FOLLOWING, true, 15_000, Step::RenewLease),
         ("frozen before its call", calling(), AboutToCall, false, 40_000, Step::RenewLease),
         ("frozen past the timeout", running(), FOLLOWING, false, 400_000, Step::RenewLease),
         ("overtaken", taken_over, FOLLOWING, true, 31_000, Step::Leave),

@@ -7,23 +7,26 @@ use crate::abilities::Abilities;
 use crate::buffer::Buffer;
 use crate::config::Agent;
 use crate::history::{Session, SessionChange};
-use crate::limits::{HANDOVER_MARGIN, LEASE};
-use crate::{Head, Log, LogEvent, Phase, Time, WorkerId};
+use crate::limits::{HANDOVER_MARGIN, LEASE, RENEW_AFTER};
+use crate::{Head, Log, LogEvent, Pace, Phase, Time, WorkerId};
 
-/// Between writes of output. With lease renewals, this is under 12 and 2 write units a second.
-const STORE_STREAMED_EVERY: Duration = Duration::from_millis(100);
-const STORE_EVERY: Duration = Duration::from_secs(1);
-/// Both double after this many entries, so that hours of output fit in the log.
+/// Between writes of output at each [`Pace`]. With lease renewals, the first two are under 12 and
+/// 2 write units a second.
+const STORE_FOLLOWED_EVERY: Duration = Duration::from_millis(100);
+const STORE_POLLED_EVERY: Duration = Duration::from_secs(1);
+const STORE_UNREAD_AFTER: Duration = Duration::from_secs(10);
+/// Those two double after this many entries, so that hours of output fit in the log.
 const ENTRIES_PER_DOUBLING: u64 = 3000;
-/// How long output that nobody streams waits for an ending that it can share a write with.
+/// How long output that nobody follows waits for an ending that it can share a write with.
 const WAIT_FOR_ENDING: Duration = Duration::from_millis(50);
 /// How long the newest chunk waits for the next, so that an artifact's last chunk has text.
 const WAIT_FOR_NEXT_CHUNK: Duration = Duration::from_millis(250);
-/// Between looks for a cancel or a decision.
-pub(super) const REFRESH_EVERY: Duration = Duration::from_millis(300);
+/// Between looks for a cancel or a decision, each of which costs a read unit. This leaves time to
+/// reach the backend within a second. The first looks come sooner, as many cancels do.
+pub(super) const REFRESH_EVERY: Duration = Duration::from_millis(750);
+const FIRST_REFRESH: Duration = Duration::from_millis(250);
 /// The time that a call needs to be taken.
 const CALL_MARGIN: Duration = Duration::from_secs(45);
-const RENEW_AFTER: Duration = Duration::from_secs(10);
 /// A longer wait for a retry is left to the sweeper, and not paid for by the second.
 const LONGEST_SLEEP: Duration = Duration::from_secs(16);
 
@@ -66,10 +69,14 @@ pub struct WorkerState<'a> {
     pub peer_may_approve: Option<bool>,
     /// Stored with the next commit.
     session_changes: Vec<SessionChange>,
-    /// When the newest chunk arrived.
+    claimed_at: Time,
+    /// When the oldest and the newest of what is in [`Self::output`] arrived.
+    unstored_since: Time,
     output_at: Time,
-    /// The earliest time for the next write of output.
-    store_at: Time,
+    /// When the event arrived that made it [`Buffer::should_be_stored_soon`].
+    pressing_since: Time,
+    /// When the last write of output began and ended.
+    stored: Option<(Time, Time)>,
     pub(super) refresh_at: Time,
     /// When to hand over, since the invocation is about to end.
     pub(super) leave_at: Time,
@@ -94,8 +101,11 @@ impl<'a> WorkerState<'a> {
             session: Session::default(),
             peer_may_approve: None,
             session_changes: Vec::new(),
+            claimed_at: Time(0),
+            unstored_since: Time(0),
             output_at: Time(0),
-            store_at: Time(0),
+            pressing_since: Time(0),
+            stored: None,
             refresh_at: Time(0),
             leave_at: Time(0),
             last_call_at: Time(0),
@@ -108,8 +118,7 @@ impl<'a> WorkerState<'a> {
         let left = deadline - now;
         self.lease_id = Some(id);
         self.output = Buffer::continuing(log);
-        self.output_at = now;
-        self.store_at = if log.head.origin.streamed { now } else { now + STORE_EVERY };
+        (self.claimed_at, self.unstored_since, self.output_at) = (now, now, now);
         self.refreshed(now);
         // The run may have ended in time, while nobody could follow it.
         if log.head.phase == Phase::Running && self.abilities.rejoins {
@@ -140,13 +149,16 @@ impl<'a> WorkerState<'a> {
 
     /// Its copy of the task is known to be current.
     pub fn refreshed(&mut self, now: Time) {
-        self.refresh_at = now + REFRESH_EVERY;
+        self.refresh_at = now + (now - self.claimed_at).clamp(FIRST_REFRESH, REFRESH_EVERY);
     }
 
     /// An event has arrived from the backend.
-    pub fn heard(&mut self, head: &Head, now: Time) {
-        if self.output.is_empty() && !head.origin.streamed {
-            self.store_at = self.store_at.max(now + WAIT_FOR_ENDING);
+    pub fn heard(&mut self, now: Time) {
+        if self.output.is_empty() {
+            self.unstored_since = now;
+        }
+        if !self.output.should_be_stored_soon() {
+            self.pressing_since = now;
         }
     }
 
@@ -163,12 +175,9 @@ impl<'a> WorkerState<'a> {
         }
     }
 
-    /// A write of output that `began` then has made the log what it is.
-    pub fn stored_output(&mut self, log: &Log, began: Time, now: Time) {
-        let period = if log.head.origin.streamed { STORE_STREAMED_EVERY } else { STORE_EVERY };
-        let period = period * (1 << (log.seq() / ENTRIES_PER_DOUBLING).min(12));
-        // With a slow store, half a period is still left for reading the backend.
-        self.store_at = (began + period).max(now + period / 2);
+    /// A write of output that `began` then is done.
+    pub fn stored_output(&mut self, began: Time, now: Time) {
+        (self.stored, self.unstored_since) = (Some((began, now)), self.output_at);
     }
 
     /// Replaces any waiting change to the same field, since a transaction takes one per item.
@@ -195,16 +204,31 @@ impl<'a> WorkerState<'a> {
         head.lease.map_or(Time(0), |lease| lease.until - (LEASE - RENEW_AFTER))
     }
 
-    pub(super) fn store_output_at(&self) -> Option<Time> {
-        let at = match self.output.has_more_than_newest() {
-            true => self.store_at,
-            false => self.store_at.max(self.output_at + WAIT_FOR_NEXT_CHUNK),
+    pub(super) fn store_output_at(&self, log: &Log) -> Option<Time> {
+        let slowed = |period: Duration| period * (1 << (log.seq() / ENTRIES_PER_DOUBLING).min(12));
+        // With a slow store, half a period is still left for reading the backend.
+        let after_last_write = |period| {
+            self.stored.map(|(began, ended)| (began + slowed(period)).max(ended + period / 2))
         };
-        (!self.output.is_empty()).then_some(at)
+        let soon_after = |arrival: Time| {
+            let earliest = after_last_write(STORE_POLLED_EVERY);
+            earliest.unwrap_or(self.claimed_at + STORE_POLLED_EVERY).max(arrival + WAIT_FOR_ENDING)
+        };
+        let at = match log.head.origin.pace {
+            _ if self.output.is_empty() => return None,
+            Pace::Followed => after_last_write(STORE_FOLLOWED_EVERY).unwrap_or(self.claimed_at),
+            Pace::Polled => soon_after(self.unstored_since),
+            Pace::Unread if self.output.should_be_stored_soon() => soon_after(self.pressing_since),
+            Pace::Unread => self.unstored_since + STORE_UNREAD_AFTER,
+        };
+        Some(match self.output.has_more_than_newest() {
+            true => at,
+            false => at.max(self.output_at + WAIT_FOR_NEXT_CHUNK),
+        })
     }
 
-    pub(super) fn next_upkeep(&self, head: &Head) -> Time {
-        let at = self.refresh_at.min(Self::renew_at(head));
-        self.store_output_at().map_or(at, |store_at| at.min(store_at))
+    pub(super) fn next_upkeep(&self, log: &Log) -> Time {
+        let at = self.refresh_at.min(Self::renew_at(&log.head));
+        self.store_output_at(log).map_or(at, |store_at| at.min(store_at))
     }
 }

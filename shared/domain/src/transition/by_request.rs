@@ -6,7 +6,7 @@ use super::{Draft, Ending, Received, Refusal};
 use crate::abilities::StopMethod;
 use crate::approval::{ApprovalEvent, Decider, Decision, Verdict};
 use crate::limits::{WAKE_GRACE, WEBHOOKS_PER_TASK};
-use crate::{Continuation, ContinuationKind, LogEvent, Phase};
+use crate::{Continuation, ContinuationKind, LogEvent, Pace, Phase};
 
 impl Draft {
     /// Cancels at once if nothing runs. Otherwise the worker does, once the run has stopped.
@@ -83,6 +83,13 @@ impl Draft {
         self.record(LogEvent::Approval(ApprovalEvent::Decided { id, decision, by, expired }));
         self.continue_with(ContinuationKind::Decision(decision));
         Ok(())
+    }
+
+    /// A reader needs the task's unfinished output at this pace.
+    pub fn read_at(&mut self, pace: Pace) {
+        if self.head.is_slower_than(pace) {
+            self.head.origin.pace = pace;
+        }
     }
 
     /// The head counts its webhooks, which are items of their own.

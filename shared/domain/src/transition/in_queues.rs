@@ -2,12 +2,13 @@
 
 use super::Draft;
 use crate::limits::RECHECK;
-use crate::queue::{Admission, Admissions, Place};
+use crate::queue::{Admission, Admissions, Place, Slot};
 
 impl Draft {
     /// Takes the slots that the task is given, and otherwise waits. Returns whether it may run.
     pub fn enter(&mut self, admissions: Admissions) -> bool {
         let (head, Admissions { context, agent }) = (&mut self.head, admissions);
+        let had_to_wait = head.in_context == Place::Waiting;
         let mut queues = vec![(&mut head.in_context, context), (&mut head.at_agent, agent)];
         queues.truncate(if context == Admission::Wait { 1 } else { 2 });
         for (place, admission) in queues {
@@ -24,6 +25,12 @@ impl Draft {
                 _ => {}
             }
         }
+        if let Admission::Take(vacancy) = context {
+            head.unrecorded_turn = vacancy.unrecorded_turn;
+            if !had_to_wait {
+                head.in_context = Place::Alone;
+            }
+        }
         self.admissions = admissions;
         if !admissions.let_in() {
             // Time in a queue does not count toward `timeoutMs`, even between two attempts.
@@ -33,6 +40,13 @@ impl Draft {
                 if head.waits() { head.ends_by } else { head.ends_by.min(self.now + RECHECK) };
         }
         admissions.let_in()
+    }
+
+    /// Another task has come to wait in the context, so this one must pass it on when it ends.
+    pub fn share_context(&mut self) {
+        if self.head.in_context == Place::Alone {
+            self.head.in_context = Place::Holding(Slot::FIRST);
+        }
     }
 
     /// A task that will not take its turn must not hold up those behind it.

@@ -72,7 +72,7 @@ pub struct Received {
 
 impl Received {
     /// See [`Entry::size`].
-    pub(crate) fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         let metadata = [&self.request_metadata, &self.notes].map(size::of_metadata);
         size::of_message(&self.message) + metadata.iter().sum::<usize>()
     }
@@ -152,6 +152,7 @@ impl Draft {
             in_context: Place::Outside,
             at_agent: Place::Outside,
             outages: 0,
+            unrecorded_turn: None,
             webhooks: new.webhook.iter().count(),
         };
         let mut draft = Self::after(head, 0, now);
@@ -220,7 +221,14 @@ impl Draft {
             _ => 0,
         };
         match ending {
-            Ending::Completed(parts) => self.set_status(State::Completed, parts),
+            Ending::Completed(parts) => {
+                // The context's slot is what tells the next task of it.
+                let has_slot = matches!(self.head.in_context, Place::Alone | Place::Holding(_));
+                if self.head.origin.keeps_history && has_slot {
+                    self.head.unrecorded_turn.get_or_insert(self.head.id);
+                }
+                self.set_status(State::Completed, parts)
+            }
             Ending::Canceled => self.set_status(State::Canceled, vec![]),
             Ending::Failed(Failure { reason, cause }) => {
                 self.set_status_with_cause(State::Failed, vec![Part::text(reason)], cause)

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use domain::approval::{self, Approval, ApprovalState, Decider, Decision, Verdict};
 use domain::outline::Need;
-use domain::{CancelOutcome, Head, Log, PeerName, TaskId, TaskKey};
+use domain::{CancelOutcome, Head, Log, Pace, PeerName, TaskId, TaskKey};
 use protocol::State;
 
 use super::{ControlError, Operator, refuse, several_at_once};
@@ -47,6 +47,13 @@ impl Operator {
     pub async fn task(&self, id: TaskId) -> Result<Log, ControlError> {
         let mut log = self.open(id).await?;
         self.engine.fill(&mut log, Need::Everything).await?;
+        Ok(log)
+    }
+
+    /// The same, for an operator who will follow its output as it is made.
+    pub async fn task_to_follow(&self, id: TaskId) -> Result<Log, ControlError> {
+        let mut log = self.task(id).await?;
+        self.engine.read_at(&mut log, Pace::Followed).await;
         Ok(log)
     }
 

@@ -5,18 +5,20 @@
 
 mod list;
 mod rate_limit;
+mod reader;
 mod send;
 mod slot;
 mod task;
 mod wait;
 mod webhooks;
+mod worker_call;
 
 use std::sync::Arc;
 
 use domain::delivery::Delivery;
 use domain::outline::Need;
 use domain::send::no_such_agent;
-use domain::{Log, Scope, Seq, Time, ViewOptions, card};
+use domain::{Log, Pace, Scope, Seq, Time, ViewOptions, card};
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use protocol::{
@@ -247,6 +249,11 @@ impl Handler {
 
     fn delivery(&self) -> Delivery {
         self.request.peer.record.settings.delivery(self.wants_chunks)
+    }
+
+    /// `pace` if this peer sees unfinished output.
+    fn pace(&self, pace: Pace) -> Pace {
+        if self.delivery() == Delivery::Answer { Pace::Unread } else { pace }
     }
 
     /// How this peer sees a task, with at most `history` messages.

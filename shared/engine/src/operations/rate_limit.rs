@@ -1,7 +1,8 @@
 //! Counts a request's operations against its peer's limits per minute.
 //!
 //! Counting is one write, which runs beside the operation's own reads. So a handler starts at once,
-//! and waits for [`Handler::admitted`] before it stores or shows anything.
+//! and waits for [`Handler::admitted`] before it stores or shows anything. Polls are many and
+//! cheap, so while a peer is far from their limit, one write counts several afterwards.
 
 use std::sync::Arc;
 
@@ -79,23 +80,32 @@ impl PeerRequest {
 
     async fn count(&self, allowance: Allowance, wanted: u64) -> Result<Admission, ServiceError> {
         let Self { engine, peer, .. } = self;
+        let all = Admission { operations: wanted, retry_after: 0 };
         let limit =
             match (PeerLimits::of(&peer.record, &peer.config).requests_per_minute, allowance) {
-                (UNLIMITED, _) => return Ok(Admission { operations: wanted, retry_after: 0 }),
+                (UNLIMITED, _) => return Ok(all),
                 (limit, Allowance::Requests) => limit,
                 (limit, Allowance::Polls) => limit * POLLS_PER_REQUEST,
             };
         let (key, since) = (allowance.key(&peer.owner), engine.now());
-        let mut window = engine.rate_windows.get(&key).unwrap_or_default();
+        let windows = &engine.rate_windows;
+        if allowance == Allowance::Polls
+            && windows.change(key.clone(), |copy| copy.admit_uncounted(wanted, limit, since))
+        {
+            return Ok(all);
+        }
+        let (mut window, owed) =
+            windows.change(key.clone(), |copy| (copy.window.clone(), copy.take_uncounted(since)));
         loop {
             let now = engine.now();
             // An old copy overstates the room, so a peer that is over its limit costs no write.
-            let operations = wanted.min(window.room(limit, now));
-            let mut is_counted = operations == 0;
+            let calls = (owed + wanted).min(window.room(limit, now));
+            let (operations, mut is_counted) = (calls.saturating_sub(owed), calls == 0);
             if !is_counted {
                 (is_counted, window) =
-                    engine.store.quotas.count(&key, &window, operations, limit, now).await?;
-                engine.rate_windows.insert(key.clone(), window.clone());
+                    engine.store.quotas.count(&key, &window, calls, limit, now).await?;
+                let read = (window.clone(), now);
+                windows.change(key.clone(), |copy| (copy.window, copy.read_at) = read);
             }
             if is_counted {
                 return Ok(Admission { operations, retry_after: window.retry_after(limit, now) });

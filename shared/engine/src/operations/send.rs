@@ -7,22 +7,28 @@ use std::time::Duration;
 
 use domain::active::PeerLimits;
 use domain::config::{Peer, TenantConfig};
-use domain::delivery::{Delivery, TOKENS_EXTENSION};
+use domain::delivery::TOKENS_EXTENSION;
 use domain::limits::QUEUED_PER_CONTEXT;
 use domain::outline::Need;
 use domain::send::{Incoming, Sender};
 use domain::webhook::Registration;
-use domain::{Draft, Log, Origin, TaskId};
+use domain::{Draft, Log, Origin, Pace, TaskId, TaskKey};
 use futures_util::future::{OptionFuture, join, try_join3};
 use protocol::{Dialect, Error, ErrorKind, SendMessage};
 
 use super::slot::OpenWait;
 use super::wait::ClosesAt;
+use super::worker_call::WorkerCall;
 use super::{Handler, Outcome, PeerRequest, Reply, SendMode, exhausted};
 use crate::auth::refusal;
 use crate::create::Created;
+use crate::ports::Job;
 use crate::retry::Retry;
+use crate::update::Update;
 use crate::{Freshness, ServiceError};
+
+/// A send's task, and the worker that was called for it if the send is to wait.
+type Sent = (Log, Option<WorkerCall>);
 
 impl Handler {
     pub(super) async fn send(
@@ -38,32 +44,53 @@ impl Handler {
 
         // A stream takes its slot before anything is stored, so that a refusal stores nothing.
         let mut slot = None;
-        let mut stored = match message.task_id() {
+        let mut sent = match message.task_id() {
             None => self.start_task(&message, origin, webhook, mode, &mut slot).await,
             Some(task) => self.continue_task(task, &message, webhook, mode, &mut slot).await,
         };
         let view = self.view_options(history);
-        if let Ok(log) = &mut stored {
-            stored = self.fill(log, view).await.and(stored);
+        if let Ok((log, worker)) = &mut sent
+            && let Err(error) = self.fill(log, view).await
+        {
+            OptionFuture::from(worker.take().map(WorkerCall::close)).await;
+            sent = Err(error);
         }
 
-        match (stored, slot) {
-            (Ok(log), Some(slot)) => Ok(slot.stream(log, view, ClosesAt::EndOrQuestion)),
-            (Ok(log), None) if mode == SendMode::Blocking && !log.head.state.ends_a_send() => {
+        match (sent, slot) {
+            (Ok(sent), Some(slot)) => Ok(slot.stream(sent, view, ClosesAt::EndOrQuestion)),
+            (Ok((log, None)), None)
+                if mode == SendMode::Immediate || log.head.state.ends_a_send() =>
+            {
+                Ok(Reply::Sent(log.view_for_send(view)).into())
+            }
+            (Ok(sent), None) => {
                 let timeout = Duration::from_millis(self.request.peer.config.reply_timeout_ms);
                 let wait =
-                    self.request.clone().wait(log, view, timeout, |task| task.state.ends_a_send());
+                    self.request.clone().wait(sent, view, timeout, |task| task.state.ends_a_send());
                 Ok(Outcome::Later(Box::pin(
                     async move { Reply::Sent(wait.await.view_for_send(view)) },
                 )))
             }
-            (Ok(log), None) => Ok(Reply::Sent(log.view_for_send(view)).into()),
             (Err(error), Some(slot)) => {
                 slot.close().await;
                 Err(error)
             }
             (Err(error), None) => Err(error),
         }
+    }
+
+    /// Gives a worker the task's job, if it has one. A send that waits is to hear from that worker.
+    async fn start_worker(
+        &self,
+        task: TaskKey,
+        job: Option<Job>,
+        mode: SendMode,
+    ) -> Option<WorkerCall> {
+        if mode == SendMode::Immediate {
+            self.engine().wake(job?).await;
+            return None;
+        }
+        Some(WorkerCall::start(&self.request.engine, task, job?))
     }
 
     async fn start_task(
@@ -73,7 +100,7 @@ impl Handler {
         webhook: Option<Registration>,
         mode: SendMode,
         slot: &mut Option<OpenWait>,
-    ) -> Result<Log, Error> {
+    ) -> Result<Sent, Error> {
         let PeerRequest { engine, peer: caller, scope, .. } = &*self.request;
         let (id, mut retry) = (TaskId::generated(engine.random()), Retry::new(engine));
         let (mut peer, mut config) = (caller.record.clone(), caller.config.clone());
@@ -114,8 +141,8 @@ impl Handler {
             let ((), found, current) = read?;
             if let Some(refusal) = no_slot {
                 // A peer that sends again to reconnect takes the slot of its own earlier stream.
-                *slot =
-                    Some(self.open_stream(found.first_task(engine.now()).ok_or(refusal)?).await?);
+                let first = engine.store.tasks.duplicate(&new).await?.task(engine.now());
+                *slot = Some(self.open_stream(first.ok_or(refusal)?).await?);
             }
 
             if current != *peer || peer.settings.is_changing || !peer.knows(agent) {
@@ -125,9 +152,14 @@ impl Handler {
             return match engine.create(&new, &config, agent, found).await? {
                 Created::New(log) => {
                     tracing::info!(task = %new.id, agent = %new.agent, "accepted a task");
-                    Ok(log)
+                    let worker = self.start_worker(log.head.key(), engine.first_job(&log), mode);
+                    let (worker, ()) = join(worker, engine.announce_new(&log.head)).await;
+                    Ok((log, worker))
                 }
-                Created::Duplicate(log) => Ok(log),
+                Created::Duplicate(mut log) => {
+                    engine.read_at(&mut log, origin.pace).await;
+                    Ok((log, None))
+                }
                 Created::ContextFull => Err(exhausted(format!(
                     "The context already has {QUEUED_PER_CONTEXT} unfinished tasks"
                 ))),
@@ -163,7 +195,7 @@ impl Handler {
         webhook: Option<Registration>,
         mode: SendMode,
         slot: &mut Option<OpenWait>,
-    ) -> Result<Log, Error> {
+    ) -> Result<Sent, Error> {
         let request = self.request.clone();
         let (mut log, peer) = tokio::try_join!(biased; self.task(task), request.current_peer())?;
         let config = request.config_for(&peer).await?;
@@ -172,22 +204,29 @@ impl Handler {
         }
         let engine = self.engine();
         let sender = Sender { peer: &peer, scope: &request.scope, config: &config };
-        if self.was_sent_long_before(message, &log).await? {
-            return Ok(log);
-        }
-        let Some(follow_up) = message.follow_up(sender, &log, engine.now(), || engine.random())?
-        else {
-            return Ok(log);
+        let pace = self.pace_of(mode);
+        let follow_up = match self.was_sent_long_before(message, &log).await? {
+            true => None,
+            false => message.follow_up(sender, &log, engine.now(), || engine.random())?,
         };
-        let change = |draft: &mut Draft| follow_up.apply(draft);
+        let Some(follow_up) = follow_up else {
+            engine.read_at(&mut log, pace).await;
+            return Ok((log, None));
+        };
+        let change = |draft: &mut Draft| follow_up.apply(draft).map(|()| draft.read_at(pace));
         let outcome = match webhook {
-            Some(webhook) => self.put_webhook(&mut log, webhook, change).await.map(drop),
-            None => engine.update(&mut log, change).await,
+            Some(webhook) => self.put_webhook(&mut log, webhook, change).await.map(|it| it.1),
+            None => Update::new(engine).commit(&mut log, None, change).await.map(|it| it.1),
         };
-        // A copy of this very message may have won the race.
         match outcome {
-            Err(error) if !message.is_in(&log, sender.config, engine.now()) => Err(error.into()),
-            _ => Ok(log),
+            Ok(mut change) => {
+                let worker = self.start_worker(log.head.key(), change.run.take(), mode);
+                let (worker, ()) = join(worker, engine.announce(change)).await;
+                Ok((log, worker))
+            }
+            // A copy of this very message may have won the race.
+            Err(_) if message.is_in(&log, sender.config, engine.now()) => Ok((log, None)),
+            Err(error) => Err(error.into()),
         }
     }
 
@@ -202,11 +241,20 @@ impl Handler {
         Ok(sent.is_some_and(|sent| engine.now() < sent + window))
     }
 
+    /// How often the sender needs unfinished output to be stored.
+    fn pace_of(&self, mode: SendMode) -> Pace {
+        self.pace(match mode {
+            SendMode::Immediate => Pace::Polled,
+            SendMode::Blocking => Pace::Unread,
+            SendMode::Streamed => Pace::Followed,
+        })
+    }
+
     /// What a task remembers of this request.
     fn origin(&self, send: &SendMessage, mode: SendMode) -> Origin {
         let options = &self.request.options;
         Origin {
-            streamed: mode == SendMode::Streamed && self.delivery() != Delivery::Answer,
+            pace: self.pace_of(mode),
             has_v03_name_in_v1: self.has_v03_method_name && self.dialect == Dialect::V1,
             accepts_only_json: self.dialect == Dialect::V03
                 && send.configuration.accepts_only_json(),

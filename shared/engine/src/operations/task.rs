@@ -1,7 +1,7 @@
 //! GetTask, CancelTask and SubscribeToTask.
 
 use domain::limits::KEEP_ALIVE;
-use domain::{CancelOutcome, Refusal};
+use domain::{CancelOutcome, Pace, Refusal};
 use protocol::{Error, ErrorKind, TaskQuery};
 
 use super::wait::ClosesAt;
@@ -14,6 +14,7 @@ impl Handler {
         let mut log = self.task(&query.id).await?;
         let view = self.view_options(query.history_length);
         self.engine().wake_if_overdue(&log.head).await;
+        self.engine().read_at(&mut log, self.pace(Pace::Polled)).await;
         self.fill(&mut log, view).await?;
         Ok(Reply::Task(log.view(view)))
     }
@@ -38,7 +39,7 @@ impl Handler {
         if cancel_has_outcome(&log.head) {
             return Ok(Reply::Task(log.view(view)).into());
         }
-        let wait = request.clone().wait(log, view, CANCEL_WAIT, cancel_has_outcome);
+        let wait = request.clone().wait((log, None), view, CANCEL_WAIT, cancel_has_outcome);
         Ok(Outcome::Later(Box::pin(async move { Reply::Task(wait.await.view(view)) })))
     }
 
@@ -56,6 +57,11 @@ impl Handler {
         if resumes_after.is_none() {
             self.fill(&mut log, view).await?;
         }
-        Ok(self.open_stream(log.head.id).await?.stream(log, view, ClosesAt::End))
+        let slot = self.open_stream(log.head.id).await?;
+        // On a copy, since what the update learns of must come as events.
+        if log.head.is_slower_than(self.pace(Pace::Followed)) {
+            self.engine().read_at(&mut log.clone(), Pace::Followed).await;
+        }
+        Ok(slot.stream((log, None), view, ClosesAt::End))
     }
 }

@@ -1,6 +1,6 @@
 //! The way back to the peer: a reply that waits for its task, and a stream of the task's events.
 //!
-//! Both only read the log, so a peer is told nothing that is not stored.
+//! Both show only what a [`Reader`] finds in the log, so a peer is told nothing that is not stored.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,9 @@ use domain::{Head, Log, Time, ViewOptions};
 use protocol::{State, StreamEvent};
 use tracing::Instrument;
 
+use super::reader::Reader;
 use super::slot::OpenWait;
+use super::worker_call::WorkerCall;
 use super::{Outcome, PeerRequest, Update};
 use crate::follow::Interruption;
 use crate::{Follower, Interest};
@@ -21,6 +23,8 @@ use crate::{Follower, Interest};
 const CLOSING_MARGIN: Duration = Duration::from_secs(2);
 /// A wait this short holds Lambda no longer than any other request, so it takes no slot.
 const FREE_WAIT: Duration = Duration::from_millis(200);
+/// Nor does the wait for a task's last write, so that giving the slot back does not delay the reply.
+const FREE_WAIT_FOR_END: Duration = Duration::from_secs(2);
 
 /// Where a stream closes.
 #[derive(Clone, Copy)]
@@ -44,7 +48,7 @@ impl PeerRequest {
     /// peer has too many open waits. `log` has what `view` shows, and so has the result.
     pub(super) async fn wait(
         self: Arc<Self>,
-        log: Log,
+        (log, worker): (Log, Option<WorkerCall>),
         view: ViewOptions,
         timeout: Duration,
         is_done: fn(&Head) -> bool,
@@ -52,19 +56,47 @@ impl PeerRequest {
         // An ending can show output from before the wait. If that cannot be read, the task is
         // returned as it was.
         let as_it_was = log.gap(Need::Everything).map(|_| log.clone());
-        let (task, mut follower) = (log.head.id, self.follower(log, Interest::Outcome));
-        if follower.until(self.within_limit(self.engine.now() + FREE_WAIT), is_done).await.is_err()
-            && let Ok(Some(mut slot)) = self.open_wait(task).await
-        {
-            let deadline = self.within_limit(self.received + timeout);
-            while !is_done(&follower.log.head)
-                && slot.advance(&mut follower, deadline).await.is_ok()
-            {}
-            slot.close().await;
-        }
-        match (self.engine.fill(&mut follower.log, Need::View(view)).await, as_it_was) {
+        let mut reader = Reader::new(&self, log, Interest::Outcome, worker);
+        self.follow(&mut reader, self.within_limit(self.received + timeout), is_done).await;
+        let mut log = reader.close().await;
+        match (self.engine.fill(&mut log, Need::View(view)).await, as_it_was) {
             (Err(_), Some(as_it_was)) => as_it_was,
-            _ => follower.log,
+            _ => log,
+        }
+    }
+
+    /// Holds one of the peer's slots for all but the start and the end of the wait.
+    async fn follow(
+        self: &Arc<Self>,
+        reader: &mut Reader<'_>,
+        deadline: Time,
+        is_done: fn(&Head) -> bool,
+    ) {
+        let free_for = |time| self.within_limit(self.engine.now() + time);
+        let mut free_until = free_for(FREE_WAIT);
+        loop {
+            while !is_done(&reader.log().head) && self.engine.now() < free_until {
+                match reader.advance(free_until).await {
+                    Err(Interruption::Store(error)) if error.may_be_retried() => break,
+                    Ok(()) | Err(Interruption::Deadline) => {}
+                    Err(_) => return,
+                }
+            }
+            if is_done(&reader.log().head) || self.engine.now() >= deadline {
+                return;
+            }
+            if !reader.expects_end {
+                let Ok(Some(mut slot)) = self.open_wait(reader.log().head.id).await else { return };
+                while !is_done(&reader.log().head)
+                    && !reader.expects_end
+                    && slot.advance(reader, deadline).await.is_ok()
+                {}
+                slot.close().await;
+            }
+            if !std::mem::take(&mut reader.expects_end) {
+                return;
+            }
+            free_until = free_for(FREE_WAIT_FOR_END).min(deadline);
         }
     }
 
@@ -81,7 +113,12 @@ impl PeerRequest {
 impl OpenWait {
     /// The task, then every later event. A peer that resumes has the task, and gets only events.
     /// Otherwise `log` has what `view` shows.
-    pub(super) fn stream(mut self, log: Log, view: ViewOptions, closes_at: ClosesAt) -> Outcome {
+    pub(super) fn stream(
+        mut self,
+        (log, worker): (Log, Option<WorkerCall>),
+        view: ViewOptions,
+        closes_at: ClosesAt,
+    ) -> Outcome {
         Outcome::Stream(Box::pin(stream! {
             let request = self.request.clone();
             let resumes_after = request.options.resumes_after.clone().ok().flatten();
@@ -92,29 +129,30 @@ impl OpenWait {
             }
             let mut feed = Feed::after(&log, resumes_after.unwrap_or(log.seq()), view.delivery);
             let interest = if view.delivery == Delivery::Answer { Interest::Outcome } else { Interest::EachEntry };
-            let mut follower = request.follower(log, interest);
+            let mut reader = Reader::new(&request, log, interest, worker);
             let deadline = request.within_limit(request.options.deadline);
             let interruption = 'open: loop {
-                match request.engine.fill(&mut follower.log, feed.need()).await {
-                    Ok(true) => feed.look_again(&follower.log),
+                match request.engine.fill(reader.log(), feed.need()).await {
+                    Ok(true) => feed.look_again(reader.log()),
                     Ok(false) => {}
                     Err(error) => break Some(Interruption::Store(error)),
                 }
-                for (seq, event) in feed.updates(&follower.log) {
+                for (seq, event) in feed.updates(reader.log()) {
                     let last = matches!(&event, StreamEvent::StatusUpdate(it) if closes_at.is_reached_by(it.status.state));
                     yield Ok(Update { seq, event, last });
                     if last {
                         break 'open None;
                     }
                 }
-                if closes_at.is_reached_by(follower.log.head.state) {
+                if closes_at.is_reached_by(reader.log().head.state) {
                     break None;
                 }
-                let advance = self.advance(&mut follower, deadline);
+                let advance = self.advance(&mut reader, deadline);
                 if let Err(interruption) = advance.instrument(request.span.clone()).await {
                     break Some(interruption);
                 }
             };
+            reader.close().instrument(request.span.clone()).await;
             if let Some(interruption) = interruption {
                 yield Err(interruption.into());
             }
@@ -122,14 +160,13 @@ impl OpenWait {
         }))
     }
 
-    /// One more poll, for as long as the peer has its slot and its token.
+    /// Waits for news, for as long as the peer has its slot.
     async fn advance(
         &mut self,
-        follower: &mut Follower<'_>,
+        reader: &mut Reader<'_>,
         deadline: Time,
     ) -> Result<(), Interruption> {
-        self.keep(follower.log.head.id).await?;
-        follower.advance(deadline).await?;
-        follower.confirm_token().await
+        self.keep(reader.log().head.id).await?;
+        reader.advance(deadline).await
     }
 }

@@ -8,7 +8,7 @@ use super::{Handler, Reply};
 use crate::UpdateError;
 use crate::ports::Job;
 use crate::store::ExtraWrite;
-use crate::update::Update;
+use crate::update::{Change, Update};
 
 impl Handler {
     pub(super) async fn create_webhook(&mut self, config: PushConfig) -> Result<Reply, Error> {
@@ -17,7 +17,9 @@ impl Handler {
         }
         let mut log = self.task_for_webhooks(&config.task_id).await?;
         let registration = self.registration(config)?;
-        Ok(Reply::Webhook(self.put_webhook(&mut log, registration, |_| Ok(())).await?))
+        let (config, change) = self.put_webhook(&mut log, registration, |_| Ok(())).await?;
+        self.engine().announce(change).await;
+        Ok(Reply::Webhook(config))
     }
 
     pub(super) async fn webhooks(
@@ -66,7 +68,7 @@ impl Handler {
         log: &mut Log,
         registration: Registration,
         mut change: impl FnMut(&mut Draft) -> Result<(), Refusal>,
-    ) -> Result<PushConfig, UpdateError> {
+    ) -> Result<(PushConfig, Change), UpdateError> {
         let (engine, task) = (self.engine(), log.head.key());
         // Finding the task may have changed the dialect.
         let registration = Registration { dialect: self.dialect, ..registration }.for_task(task.id);
@@ -84,11 +86,10 @@ impl Handler {
             if let Some(change) =
                 update.try_commit(log, draft, Some(ExtraWrite::Webhook(&webhook))).await?
             {
-                engine.announce(change).await;
                 if replaced.is_some() {
                     engine.wake(Job::Deliver(task)).await;
                 }
-                return Ok(registration.config);
+                return Ok((registration.config, change));
             }
         }
     }

@@ -3,6 +3,7 @@
 //! The crates `aws` and `backends` have the real ones. The simulation has its own, with faults.
 
 mod backend;
+mod invoker;
 pub mod table;
 
 use std::collections::BTreeMap;
@@ -11,16 +12,15 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use async_trait::async_trait;
 use domain::webhook::Reach;
-use domain::{AgentId, Head, Log, PeerName, TaskKey, Tenant, Time};
+use domain::{Head, PeerName, Tenant, Time};
 use protocol::{Dialect, Json, PushConfig};
-use serde::{Deserialize, Serialize};
 
 pub use self::backend::{
     Backend, Backends, Caller, Credentials, Decided, Resumption, RunEvents, Turn,
 };
+pub use self::invoker::{CallError, Invoker, Job, JustCreated, Report, Reports};
 pub use self::table::Table;
 use crate::ServiceError;
-use crate::store::record;
 
 /// The ports of an [`crate::Engine`].
 #[derive(Clone)]
@@ -96,36 +96,6 @@ pub fn owner_of_token_secret(name: &str) -> Option<(Tenant, PeerName)> {
 /// The name of the secret with a backend's key, under a prefix that ingress cannot read.
 pub fn key_secret(tenant: &Tenant, key: &str) -> String {
     format!("{tenant}/keys/{key}")
-}
-
-/// What a worker is woken for. What to do is decided from the stored task, so a job that comes
-/// late or twice does no harm.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Job {
-    /// Take a task's next steps.
-    Run {
-        task: TaskKey,
-        /// The task as just stored, which saves the worker a read.
-        #[serde(default, rename = "fresh", with = "record")]
-        stored_log: Option<Box<Log>>,
-    },
-    /// Call a task's webhooks.
-    Deliver(TaskKey),
-    /// Check that an agent's backend can be reached, for `doctor`.
-    Probe { tenant: Tenant, agent: AgentId },
-}
-
-impl Job {
-    pub fn run(task: TaskKey) -> Self {
-        Self::Run { task, stored_log: None }
-    }
-}
-
-/// Starts a worker without waiting for it. A job may arrive late, twice or never.
-#[async_trait]
-pub trait Invoker: Send + Sync {
-    async fn invoke(&self, job: &Job) -> Result<(), ServiceError>;
 }
 
 /// Something that the operator's alarms and graphs count.
@@ -206,6 +176,10 @@ impl Secrets for Unused {
 impl Invoker for Unused {
     async fn invoke(&self, _: &Job) -> Result<(), ServiceError> {
         Self::refuse("workers")
+    }
+
+    async fn call(&self, _: &Job) -> Result<Reports, CallError> {
+        Self::refuse("workers").map_err(CallError::Failed)
     }
 }
 

@@ -33,6 +33,7 @@ pub(crate) use self::quotas::{Allowance, Quotas, WaitSlot};
 pub(crate) use self::reading::Tail;
 pub use self::record::{HasRecord, Stored};
 pub use self::sessions::Sessions;
+pub(crate) use self::sessions::TurnItem;
 pub use self::tasks::Tasks;
 pub(crate) use self::tasks::{Attempts, Duplicate, ExtraWrite};
 pub use self::webhooks::{StoredWebhook, Webhooks};

@@ -2,6 +2,9 @@
 //!
 //! A task writes only its own items, in the same transaction as the change to its head. So a task
 //! that joins and a run that ends never touch the same one. Only tasks that take a slot can collide.
+//!
+//! A task that is [`Place::Alone`] writes less. If it opened its context, the context's id names it
+//! and no slot is stored. Otherwise it frees its slot after its last commit, at half the price.
 
 use std::time::Duration;
 
@@ -18,7 +21,7 @@ use crate::ports::table::{Condition, Due, Item, ItemKey, Range, Write};
 const LINE: &str = "line";
 const SLOT: &str = "slot/";
 const WAITER: &str = "wait/";
-/// A free slot says only whose turn it was last.
+/// A free slot says only whose turn it was last, unless it names a turn for the history.
 const FREE_SLOT_KEPT: Duration = Duration::from_secs(3600);
 
 /// The queues of all contexts and agents.
@@ -32,6 +35,10 @@ struct SlotRecord {
     peer: PeerName,
     #[serde(default, skip_serializing_if = "is_default")]
     holder: Option<TaskId>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    alone: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    unrecorded: Option<TaskId>,
     #[serde(default, skip_serializing_if = "is_default")]
     asks: bool,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -64,6 +71,12 @@ impl Queues {
     ) -> Result<QueueState, ServiceError> {
         let mut state = QueueState { capacity, ..QueueState::default() };
         let first = self.scan(id, LINE.to_owned(), depth, now, &mut state).await?;
+        if let (QueueId::Context(owner, _), Some(opener)) = (id, id.opener())
+            && state.slots.is_empty()
+            && state.line.is_empty()
+        {
+            state.slots.push(SlotState::of_opener(opener, owner.peer.clone()));
+        }
         // Each peer's waiters are together, so the next turn is that of the first after the last peer's.
         let after_last = state.last_peer().map(|peer| format!("{WAITER}{peer}0"));
         if let (QueueId::Agent(..), Some(first), Some(from)) = (id, first, after_last)
@@ -75,6 +88,17 @@ impl Queues {
             state.next = later.next.or(state.next);
         }
         Ok(state)
+    }
+
+    /// Frees the slot of a task that has left its context as [`Place::Alone`], unless another has
+    /// taken it. This only saves the next task a read, so it may fail.
+    pub(crate) async fn free_context(&self, task: &Head, now: Time) -> Result<(), ServiceError> {
+        if task.origin.opens_context {
+            return Ok(());
+        }
+        let slot =
+            Member::of_context(task, now, self.0.write_id()).slot(Slot::FIRST, Place::Outside);
+        self.0.table.write(vec![Write::put(slot, Condition::WrittenBy(task.id.as_write()))]).await
     }
 
     /// Adds the items `from` a sort key on to `state`, and returns the key of the first waiter.
@@ -94,17 +118,17 @@ impl Queues {
                 // A task can expire unfinished, after a long outage.
                 let is_live = item.expires.is_some_and(|expiry| now < expiry);
                 if item.key.sk.starts_with(SLOT) {
-                    let SlotRecord { index, turn, peer, holder, asks, outages, since } =
-                        item.parse()?;
-                    let (slot, holder) = (Slot { index, turn }, holder.filter(|_| is_live));
+                    let record: SlotRecord = item.parse()?;
                     state.slots.push(SlotState {
-                        slot,
-                        peer,
-                        holder,
-                        asks,
-                        outages,
-                        since,
-                        write: item.write,
+                        slot: Slot { index: record.index, turn: record.turn },
+                        peer: record.peer,
+                        holder: record.holder.filter(|_| is_live),
+                        is_alone: record.alone && is_live,
+                        asks: record.asks,
+                        outages: record.outages,
+                        unrecorded_turn: record.unrecorded,
+                        since: record.since,
+                        write: Some(item.write),
                     });
                 } else if is_live && item.key.sk == LINE {
                     state.line = item.parse::<LineRecord>()?.tasks;
@@ -134,18 +158,19 @@ pub(super) async fn moves(
 ) -> Result<Vec<Write>, ServiceError> {
     let (task, Admissions { context, agent }) = (&draft.head, draft.admissions);
     let (in_context, at_agent) = before.map(|it| (it.in_context, it.at_agent)).unwrap_or_default();
-    let member =
-        |queue, asks| Member { pk: keys::queue(&queue), task, asks, now: draft.now, write };
-    let (asks, mut writes) = (task.has_open_question(), Vec::new());
-    let of_context = member(task.context_queue(), asks);
+    let (of_context, mut writes) = (Member::of_context(task, draft.now, write), Vec::new());
+    let (pk, is_context) = (keys::queue(&task.agent_queue()), false);
+    let of_agent = Member { pk, is_context, ..of_context };
     if let Place::Holding(held) = task.in_context
-        && before.is_some_and(|it| it.has_open_question() != asks)
+        && before.is_some_and(|it| {
+            it.in_context == Place::Alone || it.has_open_question() != task.has_open_question()
+        })
     {
-        writes.push(Write::put(of_context.slot(held, true), Condition::None));
+        writes.push(Write::put(of_context.slot(held, task.in_context), Condition::None));
     }
     for (member, from, to, admission) in [
         (of_context, in_context, task.in_context, context),
-        (member(task.agent_queue(), false), at_agent, task.at_agent, agent),
+        (of_agent, at_agent, task.at_agent, agent),
     ] {
         if from != to {
             writes.extend(member.leave(from, items).await?);
@@ -158,13 +183,17 @@ pub(super) async fn moves(
 /// One task in one queue.
 struct Member<'a> {
     pk: String,
+    is_context: bool,
     task: &'a Head,
-    asks: bool,
     now: Time,
     write: WriteId,
 }
 
-impl Member<'_> {
+impl<'a> Member<'a> {
+    fn of_context(task: &'a Head, now: Time, write: WriteId) -> Self {
+        Self { pk: keys::queue(&task.context_queue()), is_context: true, task, now, write }
+    }
+
     fn key(&self, sk: String) -> ItemKey {
         ItemKey { pk: self.pk.clone(), sk }
     }
@@ -175,12 +204,22 @@ impl Member<'_> {
         self.key(format!("{WAITER}{}/{ticket:012x}/{:012x}/{id}", owner.peer, created.0))
     }
 
-    fn slot(&self, Slot { index, turn }: Slot, is_held: bool) -> Item {
-        let Self { task, asks, now, .. } = *self;
-        let (peer, holder) = (task.owner.peer.clone(), is_held.then_some(task.id));
-        let record =
-            SlotRecord { index, turn, peer, holder, asks, outages: task.outages, since: now };
-        let expires = if is_held { task.kept_until() } else { now + FREE_SLOT_KEPT };
+    /// The slot while the task stands at `place`.
+    fn slot(&self, Slot { index, turn }: Slot, place: Place) -> Item {
+        let Self { task, is_context, now, .. } = *self;
+        let record = SlotRecord {
+            index,
+            turn,
+            peer: task.owner.peer.clone(),
+            holder: (place != Place::Outside).then_some(task.id),
+            alone: place == Place::Alone,
+            unrecorded: task.unrecorded_turn.filter(|_| is_context),
+            asks: is_context && task.has_open_question(),
+            outages: task.outages,
+            since: now,
+        };
+        let is_needed = record.holder.or(record.unrecorded).is_some();
+        let expires = if is_needed { task.kept_until() } else { now + FREE_SLOT_KEPT };
         Item::new(self.key(format!("{SLOT}{index:03}")), self.write, &record, Some(expires))
     }
 
@@ -188,7 +227,11 @@ impl Member<'_> {
         let task = self.task;
         match (place, admission) {
             (Place::Holding(slot), Admission::Take(vacancy)) => {
-                Some(Write::put(self.slot(slot, true), vacancy.write.into()))
+                Some(Write::put(self.slot(slot, place), vacancy.write.into()))
+            }
+            (Place::Alone, Admission::Take(vacancy)) if !task.origin.opens_context => {
+                let slot = Item { write: task.id.as_write(), ..self.slot(Slot::FIRST, place) };
+                Some(Write::put(slot, vacancy.write.into()))
             }
             (Place::Waiting, _) => {
                 let record = WaiterRecord { task: task.id, agent: task.agent.clone() };
@@ -203,9 +246,11 @@ impl Member<'_> {
 
     async fn leave(&self, place: Place, items: &Items) -> Result<Option<Write>, ServiceError> {
         Ok(match place {
-            Place::Outside => None,
+            Place::Outside | Place::Alone => None,
             Place::Waiting => Some(Write::Delete(self.waiter(), Condition::None)),
-            Place::Holding(slot) => Some(Write::put(self.slot(slot, false), Condition::None)),
+            Place::Holding(slot) => {
+                Some(Write::put(self.slot(slot, Place::Outside), Condition::None))
+            }
             Place::InLine => {
                 let line = items.table.get(&self.key(LINE.to_owned())).await?;
                 line.map(|line| self.leave_line(line)).transpose()?

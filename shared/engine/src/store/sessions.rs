@@ -1,12 +1,12 @@
 //! What is kept of a session between its tasks: one item per completed turn, and one for each
-//! [`SessionChange`].
+//! [`SessionChange`]. The newest turn may still be only in its log: see [`Head::unrecorded_turn`].
 
 use std::time::Duration;
 
-use domain::history::{self, Session, SessionChange, UnstoppedRun};
+use domain::history::{self, ChatMessage, Session, SessionChange, UnstoppedRun};
 use domain::limits::HISTORY_BYTES;
 use domain::text::cut;
-use domain::{Draft, Head, Log, Time, WriteId};
+use domain::{Head, Log, Time, WriteId};
 
 use super::{Items, keys};
 use crate::ServiceError;
@@ -23,14 +23,13 @@ fn key(task: &Head, sk: impl ToString) -> ItemKey {
     ItemKey { pk: keys::history(&task.owner.tenant, &task.session()), sk: sk.to_string() }
 }
 
-pub(super) fn turn(log: &Log, completed: &Draft, write: WriteId) -> Write {
-    let task = &completed.head;
+/// The item with what was said in a completed task.
+pub(super) fn turn(task: &Head, mut messages: Vec<ChatMessage>, write: WriteId) -> Item {
     let key = key(task, format_args!("{:015}/{}", task.status_at.0, task.id));
-    let mut messages = history::of_completed(log, &completed.entries);
     loop {
         let item = Item::new(key.clone(), write, &messages, Some(task.visible_until()));
         if item.body.len() <= BODY_BYTES {
-            return Write::put(item, Condition::None);
+            return item;
         }
         // Control characters take six bytes each in JSON.
         for message in &mut messages {
@@ -58,19 +57,54 @@ pub(super) fn change(task: &Head, change: &SessionChange, write: WriteId) -> Wri
     }
 }
 
-/// The sessions of all peers, agents and contexts. They are written with a task's commit.
+/// The sessions of all peers, agents and contexts. Most of it is written with a task's commit.
+#[derive(Clone)]
 pub struct Sessions(pub(super) Items);
+
+/// A completed task's turn, ready to be stored.
+#[derive(Clone)]
+pub(crate) struct TurnItem(Item);
+
+/// A session's items, newest first.
+pub(crate) struct SessionItems {
+    pk: String,
+    items: Vec<Item>,
+    turns: usize,
+}
 
 impl Sessions {
     /// The task's session as earlier tasks left it, with at most `turns` of history.
-    pub async fn of(&self, task: &Head, turns: usize, now: Time) -> Result<Session, ServiceError> {
+    pub(crate) async fn of(&self, task: &Head, turns: usize) -> Result<SessionItems, ServiceError> {
         let mut range =
             Range { to: UNSTOPPED_RUN.to_owned(), ..Range::whole(key(task, CONTEXT).pk) };
         if turns == 0 {
             range.from = CONTEXT.to_owned();
         }
-        let items =
-            self.0.table.range(&Range { backward: true, limit: Some(turns + 3), ..range }).await?;
+        let range = Range { backward: true, limit: Some(turns + 3), ..range };
+        Ok(SessionItems { items: self.0.table.range(&range).await?, pk: range.pk, turns })
+    }
+
+    pub(crate) fn turn_of(&self, completed: &Log) -> TurnItem {
+        TurnItem(turn(&completed.head, history::of_completed(completed, &[]), self.0.write_id()))
+    }
+
+    /// Doing so twice does no harm.
+    pub(crate) async fn record(&self, TurnItem(turn): TurnItem) -> Result<(), ServiceError> {
+        self.0.table.write(vec![Write::put(turn, Condition::None)]).await
+    }
+}
+
+impl SessionItems {
+    /// Adds a turn that may not be stored yet, if it is of this session.
+    pub(crate) fn add(&mut self, TurnItem(turn): &TurnItem) {
+        let place = self.items.binary_search_by(|it| turn.key.sk.cmp(&it.key.sk));
+        if let (Err(place), true) = (place, turn.key.pk == self.pk) {
+            self.items.insert(place, turn.clone());
+        }
+    }
+
+    pub(crate) fn parse(self, now: Time) -> Result<Session, ServiceError> {
+        let Self { items, turns, .. } = self;
         let (mut session, mut newest, mut forgotten) =
             (Session::default(), Vec::new(), String::new());
         for item in items.iter().filter(|item| item.expires.is_some_and(|expiry| now < expiry)) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use domain::history::SessionChange;
+use domain::history::{self, SessionChange};
 use domain::outline::Outline;
 use domain::send::follow_up_fingerprint;
 use domain::webhook::Webhook;
@@ -19,6 +19,7 @@ use crate::ports::table::{Condition, Due, Item, Write};
 pub struct Tasks(pub(super) Items);
 
 /// The task that an earlier copy of a message started, as it was read.
+#[derive(Default)]
 pub(crate) struct Duplicate(Option<(FingerprintRecord, WriteId)>);
 
 #[derive(Serialize, Deserialize)]
@@ -132,8 +133,9 @@ impl Tasks {
             }
         }
         let completes = after.state == State::Completed && before.state != State::Completed;
-        if completes && after.origin.keeps_history {
-            writes.push(sessions::turn(log, &draft, id));
+        if completes && after.origin.keeps_history && after.unrecorded_turn != Some(after.id) {
+            let turn = sessions::turn(after, history::of_completed(log, &draft.entries), id);
+            writes.push(Write::put(turn, Condition::None));
         }
         writes.extend(queues::moves(&self.0, Some(before), &draft, id).await?);
         if after.webhooks > 0 && before.waits() && !after.waits() {
@@ -174,7 +176,7 @@ fn head_item(head: &Head, write: WriteId) -> Item {
         None => keys::due_shard(head.id),
     };
     Item {
-        due: head.due().map(|at| Due { shard, at }),
+        due: head.swept_at().map(|at| Due { shard, at }),
         listing: Some(listing::of(head)),
         ..Item::new(keys::head(&head.key()), write, &Stored(head), Some(expires))
     }

@@ -1,7 +1,9 @@
 //! The worker: takes a [`Job`], and runs a task or calls its webhooks.
 
 mod credentials;
+mod reporter;
 mod runner;
+mod session;
 mod webhooks;
 
 use domain::limits::LEASE;
@@ -11,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tracing::Instrument;
 use tracing::field::Empty;
 
+pub use self::reporter::Reporter;
 use crate::cache::Cache;
 use crate::config::Reading;
 use crate::ports::table::FORMAT;
@@ -19,7 +22,7 @@ use crate::{Engine, Freshness, ServiceError, UpdateError};
 
 /// What a job returns. Only [`Job::Probe`] can have a problem to report.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct JobReport {
+pub struct JobResult {
     pub problem: Option<String>,
     /// The newest format that the worker reads. One that reads only format 1 does not say.
     pub format: Option<u64>,
@@ -44,9 +47,10 @@ impl Worker {
     pub async fn handle(
         &self,
         job: Job,
+        reporter: Reporter,
         deadline: Time,
         request: &str,
-    ) -> Result<JobReport, ServiceError> {
+    ) -> Result<JobResult, ServiceError> {
         let span = match &job {
             Job::Run { task, .. } | Job::Deliver(task) => {
                 tracing::info_span!("job", request, tenant = %task.tenant, task = %task.id, peer = Empty)
@@ -55,8 +59,8 @@ impl Worker {
         };
         let work = async {
             match job {
-                Job::Run { task, stored_log } => {
-                    match self.run(&task, stored_log, deadline).await {
+                Job::Run { task, new, .. } => {
+                    match self.run(&task, new, reporter, deadline).await {
                         // Another worker has the task now.
                         Ok(()) | Err(UpdateError::Refused(_)) => {}
                         Err(UpdateError::Service(error)) => return Err(error),
@@ -69,7 +73,7 @@ impl Worker {
             }
             Ok(None)
         };
-        Ok(JobReport { problem: work.instrument(span).await?, format: Some(FORMAT) })
+        Ok(JobResult { problem: work.instrument(span).await?, format: Some(FORMAT) })
     }
 
     /// What is wrong with an agent's address or key, if anything.

@@ -7,7 +7,7 @@ use domain::queue::{Place, Slot};
 use domain::webhook::Webhook;
 use domain::{
     AgentId, Cause, ContextId, Continuation, ContinuationKind, Entry, Epoch, Head, Lease, Log,
-    LogEvent, Origin, Owner, Pause, PauseKind, PeerName, Phase, Seq, TaskId, Tenant, Time,
+    LogEvent, Origin, Owner, Pace, Pause, PauseKind, PeerName, Phase, Seq, TaskId, Tenant, Time,
     WorkerId, WriteId,
 };
 use protocol::{Artifact, Dialect, Message, Metadata, Part, PushConfig, State};
@@ -37,24 +37,24 @@ records! {
     Webhook => WebhookRecord,
 }
 
-/// Not in the table, but in a job, which a newer worker may get from an older ingress.
+/// Not in the table, but in a job.
 #[derive(Serialize, Deserialize)]
 struct LogRecord<H, E> {
-    task: H,
-    stamp: WriteId,
+    head: H,
+    write: WriteId,
     entries: E,
 }
 
 impl HasRecord for Log {
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (task, entries) = (Stored(&self.head), Stored(&self.entries));
-        LogRecord { task, stamp: self.write, entries }.serialize(serializer)
+        let (head, entries) = (Stored(&self.head), Stored(&self.entries));
+        LogRecord { head, write: self.write, entries }.serialize(serializer)
     }
 
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let LogRecord { task: Stored(head), stamp, entries: Stored(entries) } =
+        let LogRecord { head: Stored(head), write, entries: Stored(entries) } =
             LogRecord::deserialize(deserializer)?;
-        Ok(Self::new(head, stamp, entries))
+        Ok(Self::new(head, write, entries))
     }
 }
 
@@ -108,6 +108,8 @@ struct HeadRecord {
     at_agent: Place,
     #[serde(default, skip_serializing_if = "is_default")]
     outages: u32,
+    #[serde(default, rename = "turn", skip_serializing_if = "is_default")]
+    unrecorded_turn: Option<TaskId>,
     #[serde(default, skip_serializing_if = "is_default")]
     webhooks: usize,
 }
@@ -117,12 +119,12 @@ fn in_line() -> Place {
     Place::InLine
 }
 
-/// `null`, `"waiting"`, a slot's index and turn, or `true` for a line.
+/// `null`, `"waiting"`, `"alone"`, a slot's index and turn, or `true` for a line.
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 enum PlaceRecord {
     Outside,
-    Waiting(String),
+    Named(String),
     Holding(usize, u64),
     InLine(bool),
 }
@@ -131,7 +133,8 @@ impl HasRecord for Place {
     fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let record = match *self {
             Self::Outside => PlaceRecord::Outside,
-            Self::Waiting => PlaceRecord::Waiting("waiting".to_owned()),
+            Self::Waiting => PlaceRecord::Named("waiting".to_owned()),
+            Self::Alone => PlaceRecord::Named("alone".to_owned()),
             Self::Holding(Slot { index, turn }) => PlaceRecord::Holding(index, turn),
             Self::InLine => PlaceRecord::InLine(true),
         };
@@ -141,9 +144,25 @@ impl HasRecord for Place {
     fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Ok(match PlaceRecord::deserialize(deserializer)? {
             PlaceRecord::Outside | PlaceRecord::InLine(false) => Self::Outside,
-            PlaceRecord::Waiting(_) => Self::Waiting,
+            PlaceRecord::Named(name) if name == "alone" => Self::Alone,
+            PlaceRecord::Named(_) => Self::Waiting,
             PlaceRecord::Holding(index, turn) => Self::Holding(Slot { index, turn }),
             PlaceRecord::InLine(true) => Self::InLine,
+        })
+    }
+}
+
+/// Whether output is followed, or `null` if it is polled.
+impl HasRecord for Pace {
+    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (*self != Self::Polled).then_some(*self == Self::Followed).serialize(serializer)
+    }
+
+    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(match Option::deserialize(deserializer)? {
+            Some(false) => Self::Unread,
+            None => Self::Polled,
+            Some(true) => Self::Followed,
         })
     }
 }
@@ -183,8 +202,8 @@ struct OwnerRecord {
 struct OriginRecord {
     #[serde(default)]
     revision: u64,
-    #[serde(default, skip_serializing_if = "is_default")]
-    streamed: bool,
+    #[serde(with = "record", rename = "streamed", default, skip_serializing_if = "is_default")]
+    pace: Pace,
     #[serde(default, skip_serializing_if = "is_default")]
     keeps_history: bool,
     #[serde(default, skip_serializing_if = "is_default")]

@@ -14,6 +14,7 @@ use crate::config::TaskAgent;
 use crate::ports::Credentials;
 use crate::update::Update;
 use crate::worker::Worker;
+use crate::worker::session::TurnRecording;
 use crate::{Engine, Freshness, ServiceError, UpdateError};
 
 pub(super) const AGENT_IS_GONE: &str =
@@ -22,7 +23,7 @@ pub(super) const AGENT_IS_GONE: &str =
 /// What is read while the lease is being taken.
 struct Prepared {
     credentials: Credentials,
-    session: Session,
+    session: (Session, Option<TurnRecording>),
     /// Whether the peer may still send the message that is owed, if one is.
     is_granted: bool,
 }
@@ -44,7 +45,9 @@ impl Runner<'_> {
                 return Err(Refusal::Overtaken.into());
             }
             let draft = self.draft_claim(id, admissions)?;
-            let reads = is_let_in.then(|| self.worker.prepare(&seen, self.agent));
+            // It learns of this turn as it takes its context.
+            let task = Head { unrecorded_turn: draft.head.unrecorded_turn, ..seen.clone() };
+            let reads = is_let_in.then(|| self.worker.prepare(&task, self.agent));
             let commit = update.try_commit(&mut self.log, draft, None);
             let (change, prepared) = tokio::join!(biased; commit, OptionFuture::from(reads));
             self.claim_to_announce = change?;
@@ -85,7 +88,8 @@ impl Runner<'_> {
         let abilities = self.state.abilities;
         match prepared {
             Ok(Prepared { credentials, session, is_granted }) => {
-                (self.credentials, self.state.session) = (credentials, session);
+                (self.credentials, (self.state.session, self.turn_recording)) =
+                    (credentials, session);
                 if has_recorded_intent && is_granted {
                     self.state.connection = Connection::AboutToCall;
                 } else if has_recorded_intent {
@@ -161,14 +165,14 @@ async fn is_granted(engine: &Engine, task: &Head) -> Result<bool, ServiceError> 
 }
 
 /// Read only before a call, and only if earlier tasks can have left anything.
-async fn session(engine: &Engine, task: &Head, agent: &Agent) -> Result<Session, ServiceError> {
+async fn session(
+    engine: &Engine,
+    task: &Head,
+    agent: &Agent,
+) -> Result<(Session, Option<TurnRecording>), ServiceError> {
     let turns = if task.origin.keeps_history { agent.history_turns } else { 0 };
     let is_wanted = (turns > 0 || agent.backend.abilities().stop == StopMethod::ByRequest)
         && !task.origin.opens_context
         && matches!(task.phase, Phase::Ready(_));
-    if is_wanted {
-        engine.store.sessions.of(task, turns, engine.now()).await
-    } else {
-        Ok(Session::default())
-    }
+    if is_wanted { engine.session(task, turns).await } else { Ok(Default::default()) }
 }

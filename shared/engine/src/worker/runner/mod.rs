@@ -15,9 +15,10 @@ use domain::{Draft, Ending, Failure, Head, Log, LogEvent, Refusal, TaskKey, Time
 use futures_util::StreamExt;
 use futures_util::future::OptionFuture;
 
-use super::Worker;
+use super::session::TurnRecording;
+use super::{Reporter, Worker};
 use crate::config::TaskAgent;
-use crate::ports::{Backend, Caller, Credentials, Job, RunEvents};
+use crate::ports::{Backend, Caller, Credentials, Job, JustCreated, RunEvents};
 use crate::store::ExtraWrite;
 use crate::update::{Change, Update};
 use crate::{Engine, UpdateError};
@@ -26,11 +27,19 @@ impl Worker {
     pub(super) async fn run(
         &self,
         key: &TaskKey,
-        stored_log: Option<Box<Log>>,
+        new: Option<Box<JustCreated>>,
+        mut reporter: Reporter,
         deadline: Time,
     ) -> Result<(), UpdateError> {
         let engine = &self.engine;
-        let log = if let Some(log) = stored_log { Some(*log) } else { engine.open(key).await? };
+        let log = match new.map(|it| *it) {
+            Some(JustCreated { log, config_read_at }) => {
+                engine.config_was_current(&key.tenant, log.head.origin.revision, config_read_at);
+                Some(log)
+            }
+            None => engine.open(key).await?,
+        };
+        log.iter().for_each(|log| reporter.begin_after(log));
         let Some(mut log) = log.filter(|log| log.head.may_be_claimed(engine.now())) else {
             return Ok(());
         };
@@ -45,7 +54,9 @@ impl Worker {
             state: WorkerState::new(&agent.newest),
             agent: &agent,
             deadline,
+            reporter,
             claim_to_announce: None,
+            turn_recording: None,
             credentials: Credentials::default(),
             backend: None,
             events: None,
@@ -63,7 +74,9 @@ struct Runner<'a> {
     agent: &'a TaskAgent,
     /// When the invocation is cut off.
     deadline: Time,
+    reporter: Reporter,
     claim_to_announce: Option<Change>,
+    turn_recording: Option<TurnRecording>,
     /// Read with the claim.
     credentials: Credentials,
     backend: Option<Arc<dyn Backend>>,
@@ -74,6 +87,7 @@ struct Runner<'a> {
 impl Runner<'_> {
     async fn run(mut self) -> Result<(), UpdateError> {
         let claimed = self.take_steps(|state| state.lease_id.is_some()).await;
+        self.reporter.report(&self.log);
         // Waking the next in the queue must not hold up this task's call.
         let engine = self.engine;
         let announce =
@@ -94,7 +108,7 @@ impl Runner<'_> {
         while !is_done(&self.state) {
             let now = self.engine.now();
             if event.is_some() {
-                self.state.heard(&self.log.head, now);
+                self.state.heard(now);
             }
             let step = next_step(&self.log, &self.state, event.take(), now);
             if matches!(step, Step::Leave) {
@@ -151,7 +165,7 @@ impl Runner<'_> {
             Step::Listen { until } => return Ok(self.listen(until - now).await),
 
             Step::RenewLease => {
-                self.commit(Draft::renew).await?;
+                self.commit_with(Vec::new(), Draft::renew).await?;
                 self.state.has_just_renewed = true;
             }
             Step::StoreOutput => {
@@ -162,6 +176,7 @@ impl Runner<'_> {
                 if let Err(error) = self.engine.refresh(&mut self.log).await {
                     tracing::warn!(%error, "could not look at the task");
                 }
+                self.reporter.report(&self.log);
                 self.state.used_store(&self.log.head, now, self.engine.now());
                 self.state.refreshed(self.engine.now());
             }
@@ -273,10 +288,17 @@ impl Runner<'_> {
     }
 
     /// Stores the rest of the output with a change that ends the task.
-    async fn end(&mut self, change: impl FnMut(&mut Draft)) -> Result<(), UpdateError> {
+    async fn end(&mut self, mut change: impl FnMut(&mut Draft)) -> Result<(), UpdateError> {
         self.hang_up();
         self.state.output.finish_artifacts();
-        self.commit(change).await
+        let recording = OptionFuture::from(self.turn_recording.take().map(|it| it.succeeded()));
+        let has_recorded_turn = recording.await == Some(true);
+        self.reporter.report_ending();
+        self.commit(|draft| {
+            draft.head.unrecorded_turn.take_if(|_| has_recorded_turn);
+            change(draft)
+        })
+        .await
     }
 
     /// Stores the buffered output and `change` together, if this worker still has the lease.
@@ -296,15 +318,17 @@ impl Runner<'_> {
         let extra = (!session_changes.is_empty()).then_some(ExtraWrite::Session(&session_changes));
         // Nobody else may have the run's answer, so this lasts through an outage.
         let update =
-            Update::new(self.engine).until(self.deadline).apply(&mut self.log, extra, |draft| {
+            Update::new(self.engine).until(self.deadline).commit(&mut self.log, extra, |draft| {
                 draft.check_lease(id)?;
                 draft.append(&output);
                 Ok(change(draft))
             });
-        let result = update.await?;
+        let (result, change) = update.await?;
+        self.reporter.report(&self.log);
+        self.engine.announce(change).await;
         self.state.used_store(&self.log.head, began, self.engine.now());
         if !output.is_empty() {
-            self.state.stored_output(&self.log, began, self.engine.now());
+            self.state.stored_output(began, self.engine.now());
         }
         // Getting the next number in the log proves that nobody else wrote.
         if self.log.seq() > seq {
