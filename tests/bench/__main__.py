@@ -23,7 +23,7 @@ SECTIONS: dict[str, tuple[str, Callable[[Lab], Section]]] = {
     "memory": ("Peak memory", memory.measure),
     "trips": ("AWS round trips in sequence", trips.measure),
     "delay": ("Added delay", delay.measure),
-    "units": ("DynamoDB write units", units.measure),
+    "units": ("DynamoDB units", units.measure),
     "cost": ("Modelled cost", cost.measure),
     "load": ("A burst at a limited agent", load.measure),
     "operations": ("Every operation", breadth.operations),

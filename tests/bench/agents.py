@@ -10,7 +10,8 @@ from harness.process import serving
 
 from .script import Script
 
-BACKENDS = ["openai", "hermes", "openclaw", "langgraph", "crewai", "a2a"]
+BACKENDS = ["openai", "hermes", "openclaw", "langgraph", "crewai", "a2a", "lambda"]
+AGENT_FUNCTION = "bench-agent"
 
 
 def frame(data: Any, event: str = "message") -> bytes:
@@ -76,6 +77,9 @@ class Handler(BaseHTTPRequestHandler):
                 self.reply({"kickoff_id": self.register(body["inputs"]["request"])})
             case ["a2a"]:
                 self.a2a(Script.named_in(body["params"]["message"]["parts"][0]["text"]))
+            case ["hook", "script", number]:
+                Script.numbered(int(number)).pushed.put(body)
+                self.reply({})
             case ["hook", *_]:
                 self.reply({})
             case _:
@@ -149,12 +153,12 @@ def config(origin: str) -> dict[str, Any]:
     agents["langgraph"]["assistant"] = "agent"
     agents["crewai"]["input"] = "request"
     agents["a2a"] = {"backend": "a2a", "peer": "downstream"}
+    agents["lambda"] = {"backend": "lambda", "function": AGENT_FUNCTION}
     agents["echo"] = {"backend": "echo"}
     return {
         # The limiter's cost is measured, but it refuses nothing.
         "rateLimitPerMinute": 100_000,
         "maxOpenWaits": 200,
-        "stream": "tokens",
         "defaultAgent": "openai",
         "agents": agents,
         "peers": {

@@ -2,6 +2,7 @@
 
 import itertools
 import subprocess
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,12 +17,13 @@ from harness.process import BIN, TOOLS
 
 from . import agents
 from .peer import Peer
-from .script import Script
 from .stack import Stack
 
 T = TypeVar("T")
 R = TypeVar("R")
 PYTHON = TOOLS / "baseline" / "bin" / "python"
+PACKAGE = Path(__file__).parent
+USUAL_AWS_DELAY_MS = 5
 
 
 class Contender(Enum):
@@ -39,9 +41,20 @@ def together(action: Callable[[T], R], inputs: Iterable[T]) -> list[R]:
         return list(pool.map(action, inputs))
 
 
-def warm_instances(stack: Stack, count: int) -> None:
-    together(stack.peer.run, [Script(wait=1) for _ in range(count)])
-    stack.settle()
+def staggered(action: Callable[[T], R], inputs: Iterable[T], seconds: float) -> list[R]:
+    """Like `together`, with `seconds` between one start and the next."""
+
+    def in_turn(numbered: tuple[int, T]) -> R:
+        time.sleep(numbered[0] * seconds)
+        return action(numbered[1])
+
+    return together(in_turn, enumerate(inputs))
+
+
+def python_function(handler: str, *variables: str) -> str:
+    """The command that runs a handler of this package under AWS's runtime client."""
+    settings = " ".join([f"PYTHONPATH={PACKAGE.parent}", *variables])
+    return f"env {settings} {PYTHON} -m awslambdaric bench.{handler}"
 
 
 def make_certificates(folder: Path) -> None:
@@ -72,12 +85,12 @@ class Lab:
         return full // 10 if self.quick else full
 
     def python_command(self) -> str:
-        package = Path(__file__).parent
-        subprocess.run([PYTHON, "-m", "compileall", "-q", package], check=True)
-        return (
-            f"env STACK=test MODEL_URL={self.origin}/openai PYTHONPATH={package.parent}"
-            f" OTEL_INSTRUMENTATION_A2A_SDK_ENABLED=false"
-            f" {PYTHON} -m awslambdaric bench.baseline.function.handler"
+        subprocess.run([PYTHON, "-m", "compileall", "-q", PACKAGE], check=True)
+        return python_function(
+            "baseline.function.handler",
+            "STACK=test",
+            f"MODEL_URL={self.origin}/openai",
+            "OTEL_INSTRUMENTATION_A2A_SDK_ENABLED=false",
         )
 
     @contextmanager
@@ -92,6 +105,8 @@ class Lab:
         # A sweep would land in some other action's sample; the cost section invokes its own.
         options = ["--partition-limit"] if as_deployed else ["--sweep-every", "3600"]
         options += ["--aws-delay-ms", str(aws_delay_ms)]
+        agent = python_function("lambda_agent.handler")
+        options += ["--function", f"{agents.AGENT_FUNCTION}={agent}"]
         for name in ["cert", "key", "ca"]:
             options += [f"--tls-{name}", str(self.folder / f"{name}.pem")]
         if who is not Contender.GATEWAY:

@@ -19,6 +19,10 @@ def output_in(chunks: int, **fields: Any) -> Script:
     return Script(tokens=chunks, token_bytes=OUTPUT_BYTES // CHUNKS, **fields)
 
 
+def one_piece(size: int) -> Script:
+    return Script(tokens=1, token_bytes=size)
+
+
 def text_request(peer: Peer, size: int) -> None:
     expect_state(peer.send(message(Script().prompt.ljust(size, "x"))), "completed")
 

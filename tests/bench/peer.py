@@ -3,8 +3,8 @@
 import json
 import time
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -14,6 +14,9 @@ from harness.gateway import answer
 
 from .script import Script
 
+TOKENS_EXTENSION = "urn:a2a-gateway:tokens:v1"
+POLL_SECONDS = 0.5
+LONGEST_WAIT = 60
 HOOKS = "tasks/{taskId}/pushNotificationConfigs"
 PUSH = "tasks/pushNotificationConfig"
 # Each operation's 0.3 name and its HTTP+JSON route.
@@ -69,6 +72,39 @@ def expect_state(task: Any, state: str) -> None:
         raise RuntimeError(f"expected {state}: {task['status']}")
 
 
+def is_running(task: Any) -> bool:
+    return bool(task["status"]["state"].lower().endswith(("submitted", "working")))
+
+
+def expect_answer(task: Any, script: Script) -> None:
+    expect_state(task, "completed")
+    if answer(task) != script.output:
+        raise RuntimeError(f"wrong output: {len(answer(task))} of {len(script.output)} bytes")
+
+
+def token_arrivals(events: Iterable[Any], script: Script) -> list[float]:
+    """When each token arrived. The events must bring the script's whole output."""
+    arrivals: list[float] = []
+    size = 0
+    for event in events:
+        now, update = time.time(), event.get("artifactUpdate", event)
+        if "artifact" in update:
+            size *= update.get("append", False)
+            size += len(answer({"artifacts": [update["artifact"]]}))
+            arrivals += [now] * (size // script.token_bytes - len(arrivals))
+    if size != len(script.output):
+        raise RuntimeError(f"wrong output: {size} of {len(script.output)} bytes")
+    return arrivals
+
+
+def pushed_events(script: Script) -> Iterator[Any]:
+    """What a webhook gets, which must end with the task completed."""
+    while True:
+        yield (event := script.pushed.get(timeout=LONGEST_WAIT))
+        if (update := event.get("statusUpdate")) and not is_running(update):
+            return expect_state(update, "completed")
+
+
 @dataclass(frozen=True)
 class Peer:
     http: httpx.Client
@@ -76,6 +112,12 @@ class Peer:
     token: str
     binding: Binding = Binding.V1
     agent: str | None = None
+    wants_tokens: bool = False
+
+    @property
+    def as_tokens(self) -> "Peer":
+        """The same peer, asking for output in pieces as the agent writes it."""
+        return replace(self, wants_tokens=True)
 
     @property
     def endpoint(self) -> str:
@@ -84,7 +126,8 @@ class Peer:
     @property
     def headers(self) -> dict[str, str]:
         version = "0.3" if self.binding is Binding.V03 else "1.0"
-        return {"Authorization": f"Bearer {self.token}", "A2A-Version": version}
+        extensions = {"A2A-Extensions": TOKENS_EXTENSION} if self.wants_tokens else {}
+        return {"Authorization": f"Bearer {self.token}", "A2A-Version": version} | extensions
 
     def request(self, method: str, params: dict[str, Any]) -> httpx.Request:
         old_name, route = OPERATIONS[method]
@@ -133,28 +176,36 @@ class Peer:
     def run(self, script: Script, **fields: Any) -> Any:
         """A blocking send, which must bring the script's whole output."""
         task = self.send(message(script.prompt, **fields))
-        expect_state(task, "completed")
-        if answer(task) != script.output:
-            raise RuntimeError(f"wrong output: {len(answer(task))} of {len(script.output)} bytes")
+        expect_answer(task, script)
         return task
 
     def start(self, script: Script, **configuration: Any) -> str:
         """Sends without waiting, and returns the task's id once the agent has been called."""
         task = self.send(message(script.prompt), returnImmediately=True, **configuration)
-        if not script.called.wait(60):
+        if not script.called.wait(LONGEST_WAIT):
             raise TimeoutError("the agent was not called")
         return str(task["id"])
 
-    def stream(self, script: Script) -> list[float]:
+    def run_in_new_context(self, script: Script) -> None:
+        """A blocking send with a `contextId` that the peer makes up."""
+        self.run(script, contextId=str(uuid.uuid4()))
+
+    def stream(self, script: Script, **fields: Any) -> list[float]:
         """A streamed send. Returns when each token arrived."""
-        arrivals: list[float] = []
-        size = 0
-        for event in self.events("SendStreamingMessage", message=message(script.prompt)):
-            now, update = time.time(), event.get("artifactUpdate", event)
-            if "artifact" in update:
-                size *= update.get("append", False)
-                size += len(answer({"artifacts": [update["artifact"]]}))
-                arrivals += [now] * (size // script.token_bytes - len(arrivals))
-        if size != len(script.output):
-            raise RuntimeError(f"wrong output: {size} of {len(script.output)} bytes")
-        return arrivals
+        sent = message(script.prompt, **fields)
+        return token_arrivals(self.events("SendStreamingMessage", message=sent), script)
+
+    def await_webhook(self, script: Script, origin: str) -> None:
+        """Sends without waiting, and takes the answer from a webhook at the mocks' `origin`."""
+        hook = {"url": f"{origin}/hook/script/{script.number}"}
+        self.start(script, taskPushNotificationConfig=hook)
+        token_arrivals(pushed_events(script), script)
+
+    def poll(self, script: Script) -> None:
+        """Sends without waiting, and asks for the task until it ends, as frameworks do."""
+        task_id = self.start(script)
+        for _ in range(round(LONGEST_WAIT / POLL_SECONDS)):
+            time.sleep(POLL_SECONDS)
+            if not is_running(task := self.call("GetTask", id=task_id)):
+                break
+        expect_answer(task, script)

@@ -2,10 +2,12 @@
 
 import itertools
 import json
+import queue
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 LONGEST_HOLD = 60
 _numbers = itertools.count()
@@ -30,17 +32,24 @@ class Script:
     called_at: float = 0
     stamps: list[float] = field(default_factory=list)
     """When each token left the agent."""
+    pushed: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
+    """The events that its task's webhook got."""
 
     def __post_init__(self) -> None:
         _scripts[self.number] = self
 
     @staticmethod
+    def numbered(number: int) -> "Script":
+        return _scripts[number]
+
+    @staticmethod
     def named_in(prompt: str) -> "Script":
-        return _scripts[json.loads(prompt.partition("\n")[0])["script"]]
+        return Script.numbered(json.loads(prompt.partition("\n")[0])["script"])
 
     @property
     def prompt(self) -> str:
-        return json.dumps({"script": self.number}) + "\nWhat would 40 of the blue ones cost?"
+        line = json.dumps({"script": self.number, "bytes": self.tokens * self.token_bytes})
+        return line + "\nWhat would 40 of the blue ones cost?"
 
     @property
     def token(self) -> str:
@@ -67,3 +76,8 @@ class Script:
 def talking_for(seconds: float) -> Script:
     """A model that writes 50 tokens a second."""
     return Script(tokens=round(seconds * 50) + 1, gap=0.02)
+
+
+def ten_second_task() -> Script:
+    """The task that the cost targets are for: 2 KB in 200 chunks."""
+    return Script(tokens=200, token_bytes=10, gap=10 / 199)

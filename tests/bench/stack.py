@@ -3,6 +3,7 @@
 import re
 import resource
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,21 @@ def cpu_seconds(pid: int) -> float:
 def peak_mib(pid: int) -> float:
     status = Path(f"/proc/{pid}/status").read_text()
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
+
+
+def role(record: Any) -> str:
+    """The function of a call, an invocation or an instance, without its stack's name."""
+    return str(record["function"].partition("-")[2])
+
+
+def touched(call: Any) -> str:
+    """The index that a DynamoDB call reads, or the prefixes of its items' partition keys."""
+    if call["service"] != "dynamodb":
+        return ""
+    if call["index"]:
+        return f"index {call['index']}"
+    prefixes = Counter(sorted(key.partition("/")[0] for key in call["keys"]))
+    return " + ".join(f"{n} {prefix}" if n > 1 else prefix for prefix, n in prefixes.items())
 
 
 @dataclass
@@ -82,13 +98,18 @@ class Stack:
         self.settle()
         self.peer.http.post(f"{self.gateway.aws}/_host/recycle").raise_for_status()
 
+    def instances(self) -> list[Any]:
+        """The contender's own, which leaves out the `lambda` backend's agent."""
+        own = f"{self.gateway.stack}-"
+        return [it for it in self.host("instances") if it["function"].startswith(own)]
+
     def peaks(self) -> dict[str, float]:
         """Each function's largest instance, in MiB."""
-        sizes = sorted((peak_mib(it["pid"]), it["function"]) for it in self.host("instances"))
-        return {name.removeprefix(f"{self.gateway.stack}-"): size for size, name in sizes}
+        sizes = sorted((peak_mib(it["pid"]), role(it)) for it in self.instances())
+        return {name: size for size, name in sizes}
 
     def cpu(self) -> float:
-        pids = [it["pid"] for it in self.host("instances")] + self.also_metered
+        pids = [it["pid"] for it in self.instances()] + self.also_metered
         commands = resource.getrusage(resource.RUSAGE_CHILDREN)
         return sum(map(cpu_seconds, pids)) + commands.ru_utime + commands.ru_stime
 

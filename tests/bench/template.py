@@ -1,4 +1,4 @@
-"""What the cost model takes from template.yaml."""
+"""What the cost and memory sections take from template.yaml."""
 
 from typing import Any
 
@@ -12,13 +12,22 @@ class Template:
         # This loader ignores tags, so `!Ref X` is `X`.
         self.document: Any = yaml.load((ROOT / "template.yaml").read_text(), yaml.BaseLoader)
 
-    def memory_mb(self, function: str) -> int:
+    def setting(self, function: str, name: str, default: Any) -> Any:
         """`function` is a name such as `agent-card`."""
         resource = self.document["Resources"][function.title().replace("-", "")]
         settings = self.document.get("Globals", {}).get("Function", {}) | resource["Properties"]
-        size = settings.get("MemorySize", 128)
-        parameter = self.document.get("Parameters", {}).get(size)
-        return int(parameter["Default"] if parameter else size)
+        return settings.get(name, default)
+
+    def by_default(self, value: str) -> str:
+        """The value, or the default of the parameter that it names."""
+        parameter = self.document.get("Parameters", {}).get(value)
+        return str(parameter["Default"] if parameter else value)
+
+    def memory_mb(self, function: str) -> int:
+        return int(self.by_default(self.setting(function, "MemorySize", "128")))
+
+    def architecture(self, function: str) -> str:
+        return self.by_default(self.setting(function, "Architectures", ["x86_64"])[0])
 
     def alarm_metrics(self) -> int:
         """An alarm is billed for each metric that it reads."""

@@ -25,10 +25,11 @@ def each_operation(lab: Lab, peer: Peer) -> Iterator[tuple[str, Action]]:
     """What runs between two yields prepares the next action, and is not timed."""
     yield "SendMessage", partial(peer.run, Script())
     yield "SendMessage, returnImmediately, until the agent is called", partial(peer.start, Script())
-    yield "SendStreamingMessage", partial(peer.stream, Script())
-
-    task = peer.start(script := Script(held=True))
-    yield "SubscribeToTask, until the task ends", partial(subscribe, peer, task, script)
+    for delivery, reader in [("", peer), (" as tokens", peer.as_tokens)]:
+        yield f"SendStreamingMessage{delivery}", partial(reader.stream, Script())
+        task = peer.start(script := Script(held=True))
+        follow = partial(subscribe, reader, task, script)
+        yield f"SubscribeToTask{delivery}, until the task ends", follow
     yield "GetTask", partial(peer.call, "GetTask", id=task)
     if peer.binding is not Binding.V03:
         yield "ListTasks, 50 a page", partial(peer.call, "ListTasks")
@@ -73,6 +74,13 @@ def operations(lab: Lab) -> Section:
     yield table(["", *(binding.value for binding in Binding)], rows)
 
 
+def large_output(backend: str, chunks: int) -> Script:
+    if backend == "lambda":
+        # A function's reply may be 6 MB, so the limit on a task's output is the one that it meets.
+        return loads.one_piece(loads.OUTPUT_BYTES * chunks // loads.CHUNKS)
+    return loads.output_in(chunks)
+
+
 def backends(lab: Lab) -> Section:
     rounds, chunks = lab.repeats(10), lab.size(loads.CHUNKS)
     rows: list[Row] = []
@@ -82,14 +90,15 @@ def backends(lab: Lab) -> Section:
             stack.recycle()
             short = stack.warm(partial(peer.run, Script()), rounds)
             tenth, whole = (
-                stack.measure(partial(peer.run, loads.output_in(size)))
+                stack.measure(partial(peer.run, large_output(backend, size)))
                 for size in (chunks // 10, chunks)
             )
             large = [tenth.wall_ms, tenth.cpu_ms, whole.wall_ms, whole.cpu_ms]
             rows.append([backend, *times(short), *large, stack.peaks()["worker"]])
     yield (
         f"Blocking sends to mocks that answer at once: {rounds} short tasks, then two large outputs"
-        " in chunks of 41 bytes. CrewAI is polled, and answers in one piece."
+        " in chunks of 41 bytes. CrewAI is polled, and answers in one piece. So does the"
+        " `lambda` agent, a Python function whose own CPU time and memory are left out."
     )
     sizes = [cell for n in (chunks // 10, chunks) for cell in (f"{n:,} chunks: ms", "CPU ms")]
     yield table(["", *TIMES, *sizes, "worker MiB"], rows)

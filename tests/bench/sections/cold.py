@@ -6,7 +6,7 @@ from ..report import TIMES, Section, Target, p99, table
 
 
 def measure(lab: Lab) -> Section:
-    rounds = lab.repeats(25)
+    rounds = lab.repeats(60)
     walls: dict[Contender, list[float]] = {who: [] for who in Contender}
     cpus: dict[Contender, list[float]] = {who: [] for who in Contender}
     with side_by_side(lab) as stacks:
@@ -27,4 +27,4 @@ def measure(lab: Lab) -> Section:
     yield table(["", *TIMES], rows)
     ours, python, floor = (median(walls[who]) for who in Contender)
     yield Target("cold start: faster than Python", python / ours, 30, "x", at_least=True)
-    yield Target("cold start: against the floor", ours / floor, 2, "x")
+    yield Target("cold start: against the floor", ours / floor, 1.5, "x")

@@ -1,15 +1,18 @@
 import json
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
-from ..lab import SERVERS, Lab, together, warm_instances
-from ..report import Row, Section, Target, table
-from ..script import talking_for
-from ..stack import Sample, Stack
+from ..lab import USUAL_AWS_DELAY_MS, Contender, Lab, staggered
+from ..peer import Peer
+from ..report import Row, Section, Target, figure, table
+from ..script import Script, ten_second_task
+from ..stack import Sample, Stack, role
 from ..template import Template
 
 # List prices in us-east-1, in dollars.
-ARM_GB_SECOND = 0.0000133334
+GB_SECOND = {"x86_64": 0.0000166667, "arm64": 0.0000133334}
 INVOCATION = 0.20e-6
 REST_REQUEST = 3.50e-6
 WRITE_UNIT = 0.625e-6
@@ -19,19 +22,42 @@ SECRET_MONTH = 0.40
 ALARM_MONTH = 0.10
 METRIC_MONTH = 0.30
 
-AWS_DELAY_MS = 5
+AT_ONCE = 4
+IN_A_ROW = 6
+APART = 0.1
+"""Seconds between starts, so that they do not compete for a core."""
 SWEEPS_A_MONTH = 730 * 60
 Bill = dict[str, tuple[float, float]]
 """Each item's quantity and price."""
 
 
+@dataclass
+class Variant:
+    name: str
+    send: Callable[[Peer, Script], object]
+    """Returns once the peer has the answer."""
+    has_targets: bool = False
+    who: Contender = Contender.GATEWAY
+
+
+def variants(lab: Lab) -> list[Variant]:
+    return [
+        Variant("blocking", Peer.run, has_targets=True),
+        Variant("blocking, the peer names the context", Peer.run_in_new_context, has_targets=True),
+        Variant("streamed", Peer.stream),
+        Variant("returnImmediately, webhook", partial(Peer.await_webhook, origin=lab.origin)),
+        Variant("returnImmediately, polling", Peer.poll),
+        Variant(f"{Contender.PYTHON.value}, blocking", Peer.run, who=Contender.PYTHON),
+    ]
+
+
 def bill(sample: Sample, template: Template, functions: list[str]) -> Bill:
     items: Bill = {}
     for function in functions:
-        runs = [it for it in sample.invocations if it["function"].endswith(function)]
+        runs = [it for it in sample.invocations if role(it) == function]
         billed_ms = sum(math.ceil((it["endUs"] - it["startUs"]) / 1000) for it in runs)
         megabytes = template.memory_mb(function)
-        price = megabytes / 1024 * ARM_GB_SECOND
+        price = megabytes / 1024 * GB_SECOND[template.architecture(function)]
         items[f"{function} seconds at {megabytes} MB"] = billed_ms / 1000, price
     secrets_calls = sum(call["service"] == "secretsmanager" for call in sample.calls)
     return items | {
@@ -46,14 +72,30 @@ def total(items: Bill) -> float:
     return sum(quantity * price for quantity, price in items.values())
 
 
-def per_task(lab: Lab, stack: Stack, template: Template) -> Bill:
-    count = lab.repeats(5)
-    warm_instances(stack, count)
-    scripts = [talking_for(10) for _ in range(count)]
-    sample = stack.measure(partial(together, stack.peer.run, scripts))
+def per_task(lab: Lab, template: Template, variant: Variant) -> Bill:
+    keyed = lab.config["agents"]["openai"] | {"apiKey": "bench-key"}
+    config = lab.config | {"agents": lab.config["agents"] | {"openai": keyed}}
+    at_once, in_a_row = lab.repeats(AT_ONCE), lab.repeats(IN_A_ROW)
+    with lab.stack(variant.who, USUAL_AWS_DELAY_MS, config) as stack:
+
+        def back_to_back(tasks: int) -> None:
+            for _ in range(tasks):
+                variant.send(stack.peer, ten_second_task())
+
+        def load(tasks: int) -> Sample:
+            return stack.measure(partial(staggered, back_to_back, [tasks] * at_once, APART))
+
+        # A shorter warm-up would start the count on fresh caches, and miss a refresh of each.
+        load(1)
+        sample = load(in_a_row)
+    requests = sum(role(it) == "ingress" for it in sample.invocations)
     items = bill(sample, template, ["ingress", "worker"])
-    shares = {name: (quantity / count, price) for name, (quantity, price) in items.items()}
-    return shares | {"API Gateway requests": (1, REST_REQUEST)}
+    items["API Gateway requests"] = requests, REST_REQUEST
+    return {name: (count / (at_once * in_a_row), price) for name, (count, price) in items.items()}
+
+
+def cell(quantity: float, price: float) -> str:
+    return f"{figure(quantity)} (${quantity * price * 1e6:.1f})" if quantity else ""
 
 
 def idle_month(stack: Stack, template: Template) -> Bill:
@@ -71,25 +113,30 @@ def idle_month(stack: Stack, template: Template) -> Bill:
 
 
 def measure(lab: Lab) -> Section:
-    template, bills = Template(), []
-    for who in SERVERS:
-        with lab.stack(who, AWS_DELAY_MS) as stack:
-            bills.append(per_task(lab, stack, template))
-    rows: list[Row] = [
-        [name, *(cell for it in bills for cell in (it[name][0], math.prod(it[name]) * 1e6))]
-        for name in bills[0]
-    ]
-    rows.append(["total", *(cell for it in bills for cell in ("", total(it) * 1e6))])
+    template, priced = Template(), variants(lab)
+    bills = staggered(partial(per_task, lab, template), priced, APART * AT_ONCE)
+    rows: list[Row] = [[name, *(cell(*it[name]) for it in bills)] for name in bills[0]]
+    rows.append(["total", *(f"${total(it) * 1e6:.1f}" for it in bills)])
     yield (
-        "Blocking tasks in which the model writes for 10 s, on warm arm64 instances at us-east-1"
-        " list prices, with no free tier. Logs, storage and data transfer are left out. The Python"
-        " server is priced at ingress's memory size."
+        "The quantity per task, and its cost per million tasks. Each task is in a new context, and"
+        f" its model streams 2 KB in 200 chunks over 10 s. {lab.repeats(AT_ONCE)} senders run"
+        f" {lab.repeats(IN_A_ROW)} tasks each, back to back on warm instances, so caches expire as"
+        " under steady load. The agent has an `apiKey`, and a poller asks twice a second."
     )
-    header = [cell for who in SERVERS for cell in (f"{who.value}, per task", "$ per million")]
-    yield table(["", *header], rows)
-    yield Target("cost per million 10 s tasks", total(bills[0]) * 1e6, 110, " USD")
+    yield (
+        f"Prices are us-east-1's list prices for {template.architecture('ingress')}, with no free"
+        " tier. Logs, storage and data transfer are left out. The Python server is priced as"
+        " ingress is, and reads no key for its model."
+    )
+    yield table(["", *(it.name for it in priced)], rows)
+    for variant, items in zip(priced, bills, strict=True):
+        if variant.has_targets:
+            name = variant.name
+            yield Target(f"cost per million 10 s tasks: {name}", total(items) * 1e6, 70, " USD")
+            for units, bound in [("write units", 28), ("read units", 25)]:
+                yield Target(f"{units} per 10 s task: {name}", items[units][0], bound)
 
-    with lab.stack(aws_delay_ms=AWS_DELAY_MS) as stack:
+    with lab.stack(aws_delay_ms=USUAL_AWS_DELAY_MS) as stack:
         idle = idle_month(stack, template)
     yield f"An idle month, with a sweep each minute. Each secret adds ${SECRET_MONTH:.2f}."
     rows = [[name, count, count * price] for name, (count, price) in idle.items()]

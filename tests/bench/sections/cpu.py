@@ -18,9 +18,9 @@ def short_task(stack: Stack) -> None:
 def measure(lab: Lab) -> Section:
     rows: list[Row] = []
     with side_by_side(lab) as stacks:
-        jobs: list[tuple[str, int, int, dict[Contender, Callable[[], object]]]] = [
-            ("GetTask", 50, 5, {who: get_task(who, stack) for who, stack in stacks.items()}),
-            ("short task", 25, 2, {who: partial(short_task, stacks[who]) for who in SERVERS}),
+        jobs: list[tuple[str, int, float, dict[Contender, Callable[[], object]]]] = [
+            ("GetTask", 50, 3.5, {who: get_task(who, stack) for who, stack in stacks.items()}),
+            ("short task", 25, 5, {who: partial(short_task, stacks[who]) for who in SERVERS}),
         ]
         for job, per_turn, factor, actions in jobs:
             samples: dict[Contender, list[Sample]] = {who: [] for who in actions}

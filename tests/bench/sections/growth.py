@@ -31,6 +31,8 @@ def outputs(lab: Lab, stack: Stack, chunks: int) -> Steps:
     for binding in Binding:
         peer = replace(stack.peer, binding=binding)
         yield f"chunks, streamed, {binding.value}", 1, partial(peer.stream, loads.output_in(chunks))
+        as_tokens = partial(peer.as_tokens.stream, loads.output_in(chunks))
+        yield f"chunks, streamed as tokens, {binding.value}", 1, as_tokens
         yield f"chunks, GetTask, {binding.value}", 3, partial(peer.call, "GetTask", id=task)
     yield "chunks, `tasks show`", 3, partial(stack.gateway.cli, "tasks", "show", task)
 
@@ -88,7 +90,8 @@ def streams(lab: Lab, stack: Stack, count: int) -> Steps:
         jobs: list[Callable[[], object]] = [partial(peer.stream, script) for script in scripts]
         together(lambda job: job(), [*jobs, release_when_all_run])
 
-    yield "open streams of 2 s, cold starts included", 1, partial(all_open, stack.peer)
+    for name, peer in [("streams", stack.peer), ("token streams", stack.peer.as_tokens)]:
+        yield f"open {name} of 2 s, cold starts included", 1, partial(all_open, peer)
 
 
 LOADS: list[tuple[Callable[[Lab, Stack, int], Steps], int]] = [

@@ -15,7 +15,7 @@ from ..lab import Lab, together
 from ..peer import Peer, message
 from ..report import Row, Section, Target, table
 from ..script import Script
-from ..stack import Sample
+from ..stack import Sample, role, touched
 
 AWS_DELAY_MS = 20
 RUNS_AT_ONCE = 2
@@ -92,9 +92,7 @@ def units_by_call(sample: Sample, count: int) -> Shares:
     """A task's share of the calls and their units, by the kind of call."""
     units: Shares = defaultdict(float)
     for call in sample.calls:
-        items = sorted({key.partition("/")[0] for key in call["keys"]})
-        where = f"index {call['index']}" if call["index"] else " + ".join(items)
-        name = f"{call['function'].partition('-')[2]}: {call['operation']}, {where}".rstrip(", ")
+        name = f"{role(call)}: {call['operation']}, {touched(call)}".rstrip(", ")
         units[name, "calls"] += 1 / count
         for kind in ["write", "read"]:
             units[name, f"{kind} units"] += call[f"{kind}Units"] / count
@@ -112,7 +110,7 @@ def run(lab: Lab, count: int, wait: float) -> tuple[dict[str, float], Shares]:
         )
 
     called = [it for it in sends if it.script.stamps]
-    workers = [it for it in sample.invocations if it["function"].endswith("worker")]
+    workers = [it for it in sample.invocations if role(it) == "worker"]
     start = min(it.made_at for it in sends)
     figures = {
         "tasks not completed": count - sum(complete),
