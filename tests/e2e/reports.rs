@@ -52,18 +52,19 @@ async fn a_send_gets_its_whole_answer_once_however_the_streamed_invoke_fails() {
     let ann = gateway.peer("ann");
     for (round, fault) in ["refused", "broken", "left", "stalled"].into_iter().enumerate() {
         gateway.order("fail-streams", json!(fault)).await;
+        gateway.record("calls").await;
         let mut stream = ann.stream("SendStreamingMessage", message("hold", json!({}))).await;
         let (opened, first) = (stream.next().await.unwrap(), stream.next().await.unwrap());
         gateway.mock.release();
         let events = [vec![first], stream.rest().await].concat();
         assert_eq!(pieces(&events), ["first ", "second"], "{fault}");
+        assert!(ingress_calls(&gateway).await.contains(&"Query".to_owned()), "{fault}");
         let resuming = ann.with_header("last-event-id", opened.0);
         let stored = resuming.stream("SubscribeToTask", id_of(&opened.1["task"])).await;
         assert_eq!(stored.rest().await, events, "{fault}");
 
         assert_eq!(answer(&ann.send("words 3", json!({})).await), "w0 w1 w2 ", "{fault}");
         assert_eq!(gateway.mock.seen().runs.len(), 2 * (round + 1), "{fault}");
-        assert!(ingress_calls(&gateway).await.contains(&"Query".to_owned()), "{fault}");
     }
     // A worker does not wait out its time limit for a response that nobody takes.
     let is_idle = |instances: Vec<Value>| instances.iter().all(|it| it["busy"] == false);
@@ -86,6 +87,22 @@ async fn a_send_whose_worker_is_throttled_leaves_and_its_task_goes_on() {
     for task in [&blocking, &streamed["task"]] {
         assert_eq!(answer(&ann.settled(task).await), "hi");
     }
+}
+
+#[tokio::test]
+async fn the_sends_of_a_batch_run_side_by_side_though_the_streamed_invoke_is_refused() {
+    let gateway = Gateway::bare(&["--sweep-every", "3600"]).await;
+    gateway.apply("default", json!({})).await;
+    gateway.order("fail-streams", json!("refused")).await;
+    let batch = [0, 1, 2].map(|_| call("SendMessage", message("hold", json!({}))));
+    let release_together = async {
+        eventually("all runs", async || (gateway.mock.seen().runs.len() == 3).then_some(())).await;
+        (0..3).for_each(|_| gateway.mock.release());
+    };
+    let ann = gateway.peer("ann");
+    let ((_, replies), ()) = tokio::join!(ann.exchange(json!(batch)), release_together);
+    let answers = items(&replies).iter().map(|reply| answer(&reply["result"]["task"]));
+    assert_eq!(answers.collect::<Vec<_>>(), ["first second"; 3]);
 }
 
 #[tokio::test]

@@ -98,6 +98,9 @@ async fn upgrade(old: &Path, new: &Path, kills_old_workers: bool, applies: bool)
         };
         assert!(items(&applied["changes"]).iter().all(is_renaming), "{applied}");
     }
+    // Neither of these may store the head of a task whose worker could not read it then.
+    ann.asking_for_tokens().get(&calling).await;
+    ann.asking_for_tokens().stream("SubscribeToTask", id_of(&calling)).await.task().await;
     queued.extend([
         hermes.submit("2 in context", context("c")).await,
         hermes.submit("3 at agent", json!({})).await,

@@ -42,7 +42,7 @@ pub(crate) enum StreamFault {
     /// The call is not found, as under `cargo lambda watch`.
     Refused,
     Throttled,
-    /// The caller's connection breaks in the middle of the response's third line.
+    /// The caller's connection breaks in the middle of the worker's second report.
     Broken,
     /// Nothing of the function's response is read.
     Stalled,

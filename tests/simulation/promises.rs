@@ -210,8 +210,10 @@ fn watch_history(state: &mut world::State, task: TaskId, turn: &Turn) {
     let mut owed: Vec<_> = earlier.iter().map(|run| run.script.name.clone()).collect();
     let scripts = turn.history.iter().filter_map(|it| serde_json::from_str(&it.content).ok());
     let mut given: Vec<_> = scripts.map(|script: Script| script.name).collect();
-    // Turns are ordered by clocks that differ.
-    [&mut owed, &mut given].into_iter().for_each(|names| names.sort());
+    // Turns are ordered by clocks, which differ only among faults.
+    if state.conditions.hostility > 0.0 {
+        [&mut owed, &mut given].into_iter().for_each(|names| names.sort());
+    }
     if has_opener {
         state.count("history from a context's opener");
     }

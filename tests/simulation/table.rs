@@ -197,6 +197,10 @@ impl Table for Process {
         // Spawned, since the death of its caller does not stop a transaction.
         let outcome = tokio::spawn(apply(world, id, writes)).await.unwrap();
         self.hazard("crash after a write").await;
+        if self.role == Role::Worker && std::mem::take(&mut self.world.state().next_write_hangs) {
+            tokio::time::sleep(Duration::from_secs(3)).await;
+            return timed_out();
+        }
         if self.strikes("write succeeds but times out", 0.04) {
             return timed_out();
         }

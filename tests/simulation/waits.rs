@@ -186,3 +186,14 @@ async fn polls_are_counted_several_at_a_time_and_still_meet_their_limit() {
     }
     assert_eq!(admitted, 600);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_claim_that_times_out_stands_though_another_send_writes_the_head_meanwhile() {
+    let gateway = Gateway::with(|_| {}).await;
+    gateway.world.state().next_write_hangs = true;
+    gateway.submit("c/first", 1).await;
+    sleep(SECOND).await;
+    gateway.submit("c/second", 1).await;
+    sleep(5 * SECOND).await;
+    assert_eq!(gateway.tasks_in(State::Completed), 2);
+}

@@ -51,6 +51,8 @@ pub(crate) struct State {
     pub(crate) secrets: BTreeMap<String, String>,
     pub(crate) secrets_are_down: bool,
     pub(crate) queries_fail: bool,
+    /// A worker's next write happens, and times out 3 s later.
+    pub(crate) next_write_hangs: bool,
     /// Calls that are on their way to a service, and the most that ever were.
     pub(crate) in_transit: usize,
     pub(crate) most_in_transit: usize,
@@ -133,6 +135,7 @@ impl World {
             secrets: BTreeMap::new(),
             secrets_are_down: false,
             queries_fail: false,
+            next_write_hangs: false,
             in_transit: 0,
             most_in_transit: 0,
             runs: Vec::new(),

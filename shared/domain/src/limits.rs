@@ -28,6 +28,8 @@ pub const POLLS_PER_REQUEST: u64 = 20;
 /// The earlier turns that go with a message, and their size.
 pub const HISTORY_TURNS: usize = 50;
 pub const HISTORY_BYTES: usize = 256 * KIB;
+/// Most tasks have no more, and so are read in one query.
+pub const COMMITS_READ_WITH_HEAD: usize = 16;
 pub const QUEUED_PER_CONTEXT: usize = 100;
 pub const WEBHOOKS_PER_TASK: usize = 10;
 /// Gateways that one message may pass through.

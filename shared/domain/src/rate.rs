@@ -10,6 +10,8 @@ use std::time::Duration;
 use crate::Time;
 
 const SECONDS: u64 = 60;
+/// The calls that one instance may admit before it counts them.
+const MOST_UNCOUNTED: u64 = 10;
 /// How long a copy of a window may stand in for a count.
 const COPY_TRUSTED_FOR: Duration = Duration::from_secs(10);
 
@@ -65,12 +67,12 @@ pub struct WindowCopy {
 }
 
 impl WindowCopy {
-    /// Admits `calls` to be counted later, if the peer is far from its limit. An instance owes at
-    /// most a second's share of the limit.
+    /// Admits `calls` to be counted later, if the peer is far from its limit. So in a burst, each
+    /// instance can admit that many too many.
     pub fn admit_uncounted(&mut self, calls: u64, limit: u64, now: Time) -> bool {
         let is_admitted = now < self.read_at + COPY_TRUSTED_FOR
             && self.window.room(limit, now) > limit / 2
-            && self.uncounted + calls <= limit / SECONDS;
+            && self.uncounted + calls <= MOST_UNCOUNTED.min(limit / SECONDS);
         self.uncounted += if is_admitted { calls } else { 0 };
         is_admitted
     }

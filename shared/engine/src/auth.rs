@@ -5,7 +5,7 @@
 //! slow rescan of all peers. Wrong tokens cannot make any of that go faster.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use domain::auth::{KnownPeer, NEW_FOR, READ_GAP, READ_TIMEOUT, TokenCheck};
@@ -30,12 +30,14 @@ pub struct AuthenticatedPeer {
 
 #[derive(Default)]
 pub(crate) struct KnownPeers {
-    /// Holds only peers that have existed, so invented names push none out. Each is locked while it
+    /// Holds at most one name that was never a peer's, so invented ones push none out. Each is locked while it
     /// is read, so that requests which arrive together share one read.
     by_name: Cache<(Tenant, PeerName), Arc<Mutex<KnownPeer>>>,
     by_digest: Cache<(Tenant, String), PeerName>,
     /// The [`Time`] from which the next rescan may run.
     rescan_at: AtomicU64,
+    /// The first token's name is taken for a peer's, which saves a cold start one round trip.
+    has_checked_a_token: AtomicBool,
 }
 
 /// The peer that a token was found to belong to.
@@ -106,7 +108,8 @@ impl Engine {
     /// Asks one peer's secret, and reads it first if the copy will not do.
     async fn check_token(&self, tenant: &Tenant, name: &PeerName, token: &Token) -> Found {
         let mut just_read = None;
-        if self.known_peers.by_name.get(&(tenant.clone(), name.clone())).is_none() {
+        let is_first = !self.known_peers.has_checked_a_token.swap(true, Relaxed);
+        if !is_first && self.known_peers.by_name.get(&(tenant.clone(), name.clone())).is_none() {
             let Some(peer) = self.store.peers.get(tenant, name).await? else { return Ok(None) };
             just_read = Some(peer);
         }

@@ -173,6 +173,13 @@ pub(crate) enum Interruption {
     NoWorker,
 }
 
+impl Interruption {
+    /// Whether a reader that is given more time may get further.
+    pub(crate) fn may_pass(&self) -> bool {
+        matches!(self, Self::Deadline) || matches!(self, Self::Store(it) if it.may_be_retried())
+    }
+}
+
 /// The last item of a stream.
 impl From<Interruption> for Error {
     fn from(interruption: Interruption) -> Self {

@@ -18,7 +18,7 @@ const TIME_TO_START: Duration = Duration::from_millis(300);
 
 impl Engine {
     /// Looks at a queue. Afterwards, whoever is ahead of its waiters knows to wake them.
-    pub(crate) async fn queue(&self, id: &QueueId) -> Result<QueueState, ServiceError> {
+    pub(crate) async fn look_at_queue(&self, id: &QueueId) -> Result<QueueState, ServiceError> {
         let mut retry = Retry::new(self);
         loop {
             let queue = self.read_queue(id, 1).await?;
@@ -80,7 +80,7 @@ impl Engine {
         if needs_no_slot || matches!(place, Place::Holding(_) | Place::Alone) {
             return Ok(Admission::Pass);
         }
-        let queue = self.queue(id).await?;
+        let queue = self.look_at_queue(id).await?;
         let admission = queue.admission(task.id, place, 0);
         if let (Admission::Wait, QueueId::Context(..), Some(asking)) =
             (admission, id, queue.asking())
@@ -108,7 +108,7 @@ impl Engine {
     pub(crate) async fn look_after_joining(&self, task: &Head) {
         let id = task.queue_waited_in();
         let look = async {
-            if self.queue(&id).await?.waiter_to_wake() == Some(task.id) {
+            if self.look_at_queue(&id).await?.waiter_to_wake() == Some(task.id) {
                 self.wake_in(&id, task.id).await;
             }
             Ok(())
@@ -171,7 +171,7 @@ impl Engine {
             return Ok(None);
         }
         let id = after.context_queue();
-        let queue = self.queue(&id).await?;
+        let queue = self.look_at_queue(&id).await?;
         if let Some(next) = if has_asked { queue.second() } else { queue.next_to_wake() } {
             self.wake_in(&id, next).await;
         }
@@ -186,7 +186,9 @@ impl Engine {
             return Ok(());
         }
         let next = async || {
-            self.queue(&id).await.map(|queue| Some((queue.next_to_wake()?, queue.last_turn())))
+            self.look_at_queue(&id)
+                .await
+                .map(|queue| Some((queue.next_to_wake()?, queue.last_turn())))
         };
         let Some(wake_up) = next().await? else { return Ok(()) };
         // A short run ends before the task that its start woke has begun, and two workers would

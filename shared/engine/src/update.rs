@@ -42,6 +42,12 @@ impl Change {
             run: needs_worker.then(|| Job::run(after.key())),
         }
     }
+
+    /// A claim writes only the head, where another writer may since have replaced its id.
+    fn is_claim_in(&self, log: &Log) -> bool {
+        let holder = self.after.lease.map(|lease| lease.worker);
+        holder.is_some_and(|it| !self.before.is_held_by(it) && log.head.is_held_by(it))
+    }
 }
 
 impl<'a> Update<'a> {
@@ -86,7 +92,11 @@ impl<'a> Update<'a> {
         loop {
             self.retry.back_off(error).await?;
             match self.engine.refresh(log).await {
-                Ok(missed) => return Ok(missed.contains(&self.attempts.write).then_some(change)),
+                Ok(missed) => {
+                    let has_happened =
+                        missed.contains(&self.attempts.write) || change.is_claim_in(log);
+                    return Ok(has_happened.then_some(change));
+                }
                 Err(next) => error = next,
             }
         }
@@ -107,9 +117,9 @@ impl Engine {
 
     /// Has the task's unfinished output stored as often as a new reader needs it. If that fails,
     /// the reader only gets it later.
-    pub async fn read_at(&self, log: &mut Log, pace: Pace) {
+    pub async fn raise_pace(&self, log: &mut Log, pace: Pace) {
         let change = |draft: &mut Draft| {
-            draft.read_at(pace);
+            draft.raise_pace(pace);
             Ok(())
         };
         if log.head.is_slower_than(pace)

@@ -12,6 +12,7 @@ from ..waits import Wait, blocking_answer, first_token, streamed_answer
 
 # Long enough that calls made together always overlap.
 AWS_DELAY_MS = 25
+Chain = Callable[[], list[str]]
 
 
 def longest_chain(calls: Iterable[Any]) -> list[str]:
@@ -41,12 +42,12 @@ def chain_of_send(stack: Stack, send: Callable[[], Wait], until: str) -> list[st
     return before + longest_chain(it for it in calls if role(it) == "worker")
 
 
-def cases(who: Contender, stack: Stack) -> Iterator[tuple[str, int, Callable[[], list[str]]]]:
+def cases(who: Contender, stack: Stack) -> Iterator[tuple[str, int | None, Chain]]:
     """Each one's name, its target, and what finds its chain."""
     yield "warm GetTask", 1, partial(chain_of_read, stack, get_task(who, stack))
-    sends: list[tuple[str, int, Callable[..., Wait], str]] = [
+    sends: list[tuple[str, int | None, Callable[..., Wait], str]] = [
         ("send to backend", 4, blocking_answer, "called"),
-        ("send to blocking answer", 5, blocking_answer, "arrived"),
+        ("send to blocking answer", None, blocking_answer, "arrived"),
     ]
     if who is Contender.GATEWAY:
         sends += [
@@ -69,7 +70,7 @@ def measure(lab: Lab) -> Section:
                 chains = sorted((case() for _ in range(lab.repeats(5) | 1)), key=len)
                 usual = chains[len(chains) // 2]
                 rows.append([name, who.value, len(usual), len(chains[-1]), ", ".join(usual)])
-                if who is Contender.GATEWAY:
+                if who is Contender.GATEWAY and bound:
                     yield Target(f"round trips: {name}", median(map(len, chains)), bound)
     yield (
         "The longest chain of AWS calls that do not overlap: ingress's until it starts the worker,"

@@ -224,7 +224,7 @@ fn each_phase_owes_its_step() {
 #[test]
 fn upkeep_comes_before_all_else() {
     let (agent, millis) = (hermes(), |millis| at(0) + Duration::from_millis(millis));
-    let read_at = |pace| running().with(0, |draft| draft.read_at(pace));
+    let read_at = |pace| running().with(0, |draft| draft.raise_pace(pace));
     let taken_over = running().with(30, |draft| draft.claim(WorkerId(8)));
     for (case, log, connection, has_output, now, expected) in [
         ("idle", running(), FOLLOWING, false, 249, Step::Listen { until: millis(250) }),

@@ -86,7 +86,7 @@ impl Draft {
     }
 
     /// A reader needs the task's unfinished output at this pace.
-    pub fn read_at(&mut self, pace: Pace) {
+    pub fn raise_pace(&mut self, pace: Pace) {
         if self.head.is_slower_than(pace) {
             self.head.origin.pace = pace;
         }

@@ -15,7 +15,7 @@ pub use by_worker::PausePolicy;
 
 use crate::approval::ApprovalEvent;
 use crate::config::{Agent, TenantConfig};
-use crate::limits::{HOUR_MS, WAKE_GRACE};
+use crate::limits::{COMMITS_READ_WITH_HEAD, HISTORY_BYTES, HOUR_MS, WAKE_GRACE};
 use crate::queue::{Admissions, Place};
 use crate::webhook::Registration;
 use crate::{
@@ -104,17 +104,27 @@ pub struct Draft {
     /// The free slots that it takes, if any.
     pub admissions: Admissions,
     base: Seq,
+    /// The size of the entries up to `base`.
+    base_bytes: usize,
 }
 
 impl Draft {
     /// A draft that changes nothing yet.
     pub fn of(log: &Log, now: Time) -> Self {
-        Self::after(log.head.clone(), log.seq(), now)
+        Self { base_bytes: log.size(), ..Self::after(log.head.clone(), log.seq(), now) }
     }
 
     fn after(head: Head, base: Seq, now: Time) -> Self {
         let at = now.max(head.status_at);
-        Self { head, entries: Vec::new(), now, at, admissions: Admissions::PASS, base }
+        Self {
+            head,
+            entries: Vec::new(),
+            now,
+            at,
+            admissions: Admissions::PASS,
+            base,
+            base_bytes: 0,
+        }
     }
 
     /// A task that has just been accepted.
@@ -206,6 +216,16 @@ impl Draft {
         self.settle();
     }
 
+    /// The context's slot tells the next task of the turn. That task reads it before it calls its
+    /// agent, so the log must be one that is quick to read.
+    fn may_leave_turn_to_next_task(&self) -> bool {
+        let bytes = self.base_bytes + self.entries.iter().map(Entry::size).sum::<usize>();
+        self.head.origin.keeps_history
+            && matches!(self.head.in_context, Place::Alone | Place::Holding(_))
+            && self.seq() < COMMITS_READ_WITH_HEAD as Seq
+            && bytes <= HISTORY_BYTES
+    }
+
     fn set_final_status(&mut self, ending: Ending) {
         if let Phase::Paused(pause) | Phase::Ready(Some(Continuation { pause, .. })) =
             &self.head.phase
@@ -222,9 +242,7 @@ impl Draft {
         };
         match ending {
             Ending::Completed(parts) => {
-                // The context's slot is what tells the next task of it.
-                let has_slot = matches!(self.head.in_context, Place::Alone | Place::Holding(_));
-                if self.head.origin.keeps_history && has_slot {
+                if self.may_leave_turn_to_next_task() {
                     self.head.unrecorded_turn.get_or_insert(self.head.id);
                 }
                 self.set_status(State::Completed, parts)

@@ -53,7 +53,7 @@ impl Operator {
     /// The same, for an operator who will follow its output as it is made.
     pub async fn task_to_follow(&self, id: TaskId) -> Result<Log, ControlError> {
         let mut log = self.task(id).await?;
-        self.engine.read_at(&mut log, Pace::Followed).await;
+        self.engine.raise_pace(&mut log, Pace::Followed).await;
         Ok(log)
     }
 

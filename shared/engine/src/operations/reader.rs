@@ -27,7 +27,7 @@ pub(super) struct Reader<'a> {
     /// When it may next look for overdue work.
     look_at: Time,
     /// The worker has said that it is about to store the task's end.
-    pub(super) expects_end: bool,
+    expects_end: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -49,6 +49,11 @@ impl<'a> Reader<'a> {
         &mut self.follower.log
     }
 
+    /// Whether the worker has said, since this was last asked, that the task is about to end.
+    pub(super) fn take_notice_of_end(&mut self) -> bool {
+        std::mem::take(&mut self.expects_end)
+    }
+
     /// Waits for news, for up to about a second, while the peer's token is accepted.
     pub(super) async fn advance(&mut self, deadline: Time) -> Result<(), Interruption> {
         let now = self.request.engine.now();
@@ -56,7 +61,7 @@ impl<'a> Reader<'a> {
             return Err(Interruption::Deadline);
         }
         if self.worker.is_none() && now >= self.look_at {
-            self.call_overdue_worker().await?;
+            self.call_overdue_worker(deadline).await?;
         }
         match &mut self.worker {
             None => self.follower.advance(deadline).await?,
@@ -88,12 +93,12 @@ impl<'a> Reader<'a> {
     async fn hang_up(&mut self) {
         if let Some(worker) = self.worker.take() {
             self.look_at = self.request.engine.now() + WAKE_GRACE;
-            worker.close().await;
+            worker.close_as_lost().await;
         }
     }
 
     /// Calls the task's worker if that is overdue, or the worker of one that it waits behind.
-    async fn call_overdue_worker(&mut self) -> Result<(), Interruption> {
+    async fn call_overdue_worker(&mut self, deadline: Time) -> Result<(), Interruption> {
         let (engine, task) = (&self.request.engine, &self.follower.log.head);
         let call = |task: TaskKey| WorkerCall::start(engine, task.clone(), Job::run(task));
         let overdue = if task.is_overdue(engine.now()) {
@@ -106,7 +111,7 @@ impl<'a> Reader<'a> {
         };
         match overdue {
             Some(own) if own == task.key() => self.worker = Some(call(own)),
-            Some(other) => call(other).hand_over().await?,
+            Some(other) => call(other).close_once_started(deadline - engine.now()).await?,
             None => {}
         }
         Ok(())

@@ -157,7 +157,7 @@ impl Handler {
                     Ok((log, worker))
                 }
                 Created::Duplicate(mut log) => {
-                    engine.read_at(&mut log, origin.pace).await;
+                    engine.raise_pace(&mut log, origin.pace).await;
                     Ok((log, None))
                 }
                 Created::ContextFull => Err(exhausted(format!(
@@ -210,10 +210,10 @@ impl Handler {
             false => message.follow_up(sender, &log, engine.now(), || engine.random())?,
         };
         let Some(follow_up) = follow_up else {
-            engine.read_at(&mut log, pace).await;
+            engine.raise_pace(&mut log, pace).await;
             return Ok((log, None));
         };
-        let change = |draft: &mut Draft| follow_up.apply(draft).map(|()| draft.read_at(pace));
+        let change = |draft: &mut Draft| follow_up.apply(draft).map(|()| draft.raise_pace(pace));
         let outcome = match webhook {
             Some(webhook) => self.put_webhook(&mut log, webhook, change).await.map(|it| it.1),
             None => Update::new(engine).commit(&mut log, None, change).await.map(|it| it.1),

@@ -14,7 +14,7 @@ impl Handler {
         let mut log = self.task(&query.id).await?;
         let view = self.view_options(query.history_length);
         self.engine().wake_if_overdue(&log.head).await;
-        self.engine().read_at(&mut log, self.pace(Pace::Polled)).await;
+        self.engine().raise_pace(&mut log, self.pace(Pace::Polled)).await;
         self.fill(&mut log, view).await?;
         Ok(Reply::Task(log.view(view)))
     }
@@ -60,7 +60,7 @@ impl Handler {
         let slot = self.open_stream(log.head.id).await?;
         // On a copy, since what the update learns of must come as events.
         if log.head.is_slower_than(self.pace(Pace::Followed)) {
-            self.engine().read_at(&mut log.clone(), Pace::Followed).await;
+            self.engine().raise_pace(&mut log.clone(), Pace::Followed).await;
         }
         Ok(slot.stream((log, None), view, ClosesAt::End))
     }

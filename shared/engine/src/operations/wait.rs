@@ -9,6 +9,7 @@ use async_stream::stream;
 use domain::delivery::{Delivery, Feed};
 use domain::outline::Need;
 use domain::{Head, Log, Time, ViewOptions};
+use futures_util::future::OptionFuture;
 use protocol::{State, StreamEvent};
 use tracing::Instrument;
 
@@ -72,32 +73,29 @@ impl PeerRequest {
         deadline: Time,
         is_done: fn(&Head) -> bool,
     ) {
-        let free_for = |time| self.within_limit(self.engine.now() + time);
-        let mut free_until = free_for(FREE_WAIT);
-        loop {
-            while !is_done(&reader.log().head) && self.engine.now() < free_until {
-                match reader.advance(free_until).await {
-                    Err(Interruption::Store(error)) if error.may_be_retried() => break,
-                    Ok(()) | Err(Interruption::Deadline) => {}
-                    Err(_) => return,
+        let mut free_until = self.within_limit(self.engine.now() + FREE_WAIT);
+        let mut slot: Option<OpenWait> = None;
+        while !is_done(&reader.log().head) {
+            if reader.take_notice_of_end() {
+                free_until = deadline.min(self.engine.now() + FREE_WAIT_FOR_END);
+                OptionFuture::from(slot.take().map(OpenWait::close)).await;
+            }
+            let goes_on = match &mut slot {
+                Some(slot) => slot.advance(reader, deadline).await.is_ok(),
+                None if self.engine.now() < free_until => {
+                    reader.advance(free_until).await.err().is_none_or(|it| it.may_pass())
                 }
+                None if self.engine.now() < deadline => {
+                    slot = self.open_wait(reader.log().head.id).await.unwrap_or_default();
+                    slot.is_some()
+                }
+                None => false,
+            };
+            if !goes_on {
+                break;
             }
-            if is_done(&reader.log().head) || self.engine.now() >= deadline {
-                return;
-            }
-            if !reader.expects_end {
-                let Ok(Some(mut slot)) = self.open_wait(reader.log().head.id).await else { return };
-                while !is_done(&reader.log().head)
-                    && !reader.expects_end
-                    && slot.advance(reader, deadline).await.is_ok()
-                {}
-                slot.close().await;
-            }
-            if !std::mem::take(&mut reader.expects_end) {
-                return;
-            }
-            free_until = free_for(FREE_WAIT_FOR_END).min(deadline);
         }
+        OptionFuture::from(slot.map(OpenWait::close)).await;
     }
 
     pub(super) fn follower(&self, log: Log, interest: Interest) -> Follower<'_> {

@@ -23,13 +23,13 @@ pub(super) struct WorkerCall {
     engine: Arc<Engine>,
     task: TaskKey,
     stage: Stage,
-    /// The worker is known to have got the job.
-    has_job: bool,
+    has_reported: bool,
 }
 
 enum Stage {
     Starting(JoinHandle<Result<Reports, CallError>>),
     Started(Reports),
+    /// A worker has been woken in its place.
     Failed,
 }
 
@@ -44,12 +44,9 @@ pub(super) enum Heard {
 
 impl WorkerCall {
     /// The call is made at once, whatever its reader does meanwhile.
-    pub(super) fn start(engine: &Arc<Engine>, task: TaskKey, mut job: Job) -> Self {
-        if let Job::Run { reports, .. } = &mut job {
-            *reports = true;
-        }
-        let starting = tokio::spawn(call(engine.clone(), job).in_current_span());
-        Self { engine: engine.clone(), task, stage: Stage::Starting(starting), has_job: false }
+    pub(super) fn start(engine: &Arc<Engine>, task: TaskKey, job: Job) -> Self {
+        let starting = tokio::spawn(call_or_wake(engine.clone(), job).in_current_span());
+        Self { engine: engine.clone(), task, stage: Stage::Starting(starting), has_reported: false }
     }
 
     pub(super) fn is_starting(&self) -> bool {
@@ -62,7 +59,7 @@ impl WorkerCall {
             Stage::Starting(starting) => starting.await,
             Stage::Started(reports) => {
                 let report = reports.next().await;
-                self.has_job |= report.is_some();
+                self.has_reported |= report.is_some();
                 return report.map_or(Heard::End, Heard::Report);
             }
             Stage::Failed => return Heard::End,
@@ -76,52 +73,64 @@ impl WorkerCall {
         heard
     }
 
-    /// Starts the worker of a task that is not the reader's own, and reads none of its reports.
-    pub(super) async fn hand_over(mut self) -> Result<(), Interruption> {
-        let heard = self.next().await;
-        self.has_job = matches!(heard, Heard::Started);
+    /// For a task that is not the reader's own: waits for its worker to start, and reads no report.
+    pub(super) async fn close_once_started(mut self, within: Duration) -> Result<(), Interruption> {
+        let heard = timeout(within, self.next()).await;
         self.close().await;
-        if matches!(heard, Heard::Throttled) { Err(Interruption::NoWorker) } else { Ok(()) }
+        if matches!(heard, Ok(Heard::Throttled)) { Err(Interruption::NoWorker) } else { Ok(()) }
     }
 
-    /// Hangs up, and wakes a worker in the usual way unless this one is known to have the job.
+    /// Hangs up. If no worker has started yet, one is woken.
     pub(super) async fn close(self) {
-        if let Stage::Starting(starting) = &self.stage {
+        if let Stage::Starting(starting) = self.stage {
             starting.abort();
-        }
-        drop(self.stage);
-        if !self.has_job {
             self.engine.wake(Job::run(self.task)).await;
         }
     }
 
-    /// Lets a worker that is about to leave end its response, so that the connection is used again.
-    pub(super) async fn close_at_its_end(mut self) {
-        if self.has_job
-            && let Stage::Started(reports) = std::mem::replace(&mut self.stage, Stage::Failed)
-        {
-            tokio::spawn(reports.count());
+    /// For a worker that says no more. If it never reported, it may have died before its claim.
+    pub(super) async fn close_as_lost(self) {
+        if matches!(self.stage, Stage::Started(_)) && !self.has_reported {
+            self.engine.wake(Job::run(self.task)).await;
         }
-        self.close().await;
+    }
+
+    /// For a worker that has given up its lease. Its response is read to the end, so that the
+    /// connection is used again.
+    pub(super) async fn close_at_its_end(self) {
+        match self.stage {
+            Stage::Started(reports) if self.has_reported => drop(tokio::spawn(reports.count())),
+            _ => self.close().await,
+        }
     }
 }
 
-async fn call(engine: Arc<Engine>, job: Job) -> Result<Reports, CallError> {
-    let (since, mut pause) = (engine.now(), Duration::from_millis(50));
-    let error = loop {
-        let left = since + THROTTLED_FOR - engine.now();
-        match timeout(SILENCE, engine.ports.invoker.call(&job)).await {
-            Ok(Ok(reports)) => return Ok(reports),
-            Ok(Err(CallError::Throttled)) if left.is_zero() => {
-                tracing::warn!("the worker is throttled, so the peer cannot wait");
-                return Err(CallError::Throttled);
+/// The reader may be busy with another entry of its batch, so the fallback does not wait for it.
+async fn call_or_wake(engine: Arc<Engine>, job: Job) -> Result<Reports, CallError> {
+    let called = call(&engine, &job.clone().with_reports()).await;
+    match &called {
+        Ok(_) => return called,
+        Err(CallError::Throttled) => {
+            tracing::warn!("the worker is throttled, so the peer cannot wait")
+        }
+        Err(CallError::Failed(error)) => {
+            tracing::warn!(%error, "could not call the worker, so the log is polled")
+        }
+    }
+    engine.wake(job).await;
+    called
+}
+
+async fn call(engine: &Engine, job: &Job) -> Result<Reports, CallError> {
+    let (until, mut pause) = (engine.now() + THROTTLED_FOR, Duration::from_millis(50));
+    let late = |_| CallError::Failed(ServiceError::unavailable("it did not answer in time"));
+    loop {
+        match timeout(SILENCE, engine.ports.invoker.call(job)).await.map_err(late)? {
+            Err(CallError::Throttled) if engine.now() < until => {
+                sleep(pause.min(until - engine.now())).await
             }
-            Ok(Err(CallError::Throttled)) => sleep(pause.min(left)).await,
-            Ok(Err(CallError::Failed(error))) => break error,
-            Err(_) => break ServiceError::unavailable("it did not answer in time"),
+            called => return called,
         }
         pause *= 2;
-    };
-    tracing::warn!(%error, "could not call the worker, so the log is polled");
-    Err(CallError::Failed(error))
+    }
 }

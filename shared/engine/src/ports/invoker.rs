@@ -53,6 +53,14 @@ impl Job {
     pub fn run(task: TaskKey) -> Self {
         Self::Run { task, new: None, reports: false }
     }
+
+    /// The same job, for [`Invoker::call`].
+    pub fn with_reports(mut self) -> Self {
+        if let Self::Run { reports, .. } = &mut self {
+            *reports = true;
+        }
+        self
+    }
 }
 
 /// Why [`Invoker::call`] gives no reports.

@@ -2,6 +2,7 @@
 //!
 //! A query can see part of a transaction, which is [`ServiceError::Conflict`].
 
+use domain::limits::COMMITS_READ_WITH_HEAD;
 use domain::outline::Gap;
 use domain::{Entry, Head, Log, LogEvent, Seq, TaskKey, Time, WriteId};
 
@@ -9,9 +10,6 @@ use super::batch::{self, Batch};
 use super::{Stored, Tasks, keys};
 use crate::ServiceError;
 use crate::ports::table::{Item, Range};
-
-/// The commits that are read with the head. Most tasks have no more, and so take one query.
-const NEWEST_BATCHES: usize = 16;
 
 /// What a task has gained after some entry.
 pub(crate) struct Tail {
@@ -64,7 +62,7 @@ impl Tasks {
     /// The head and the newest entries.
     pub(crate) async fn open(&self, key: &TaskKey, now: Time) -> Result<Option<Log>, ServiceError> {
         let all = Range::between(keys::task(key), keys::BATCH, keys::HEAD);
-        let newest = Range { backward: true, limit: Some(1 + NEWEST_BATCHES), ..all };
+        let newest = Range { backward: true, limit: Some(1 + COMMITS_READ_WITH_HEAD), ..all };
         let mut items = self.0.table.range(&newest).await?;
         items.reverse();
         let Some(head) = pop_head(&mut items, now)? else { return Ok(None) };

@@ -18,6 +18,7 @@ pub struct Reporter {
     seq: Seq,
     version: Option<u64>,
     bytes: usize,
+    is_ending: bool,
 }
 
 impl Reporter {
@@ -45,10 +46,23 @@ impl Reporter {
         let head = (self.version != Some(log.head.version)).then(|| log.head.clone().into());
         (self.seq, self.version, self.bytes) = (log.seq(), Some(log.head.version), bytes);
         self.send(Report::Stored { after, entries, head, write: log.write });
+        // The end of the response is what makes sure that Lambda passes the last report on.
+        self.reader.take_if(|_| self.is_ending && log.head.lease.is_none());
     }
 
+    /// A claim that adds no entry changes nothing that a peer sees, so it waits for the next report.
+    pub(super) fn report_claim(&mut self, log: &Log) {
+        if log.seq() > self.seq || log.head.lease.is_none() {
+            self.report(log);
+        }
+    }
+
+    /// Before the commit that ends the task. The reader of a quick one has nothing to prepare.
     pub(super) fn report_ending(&mut self) {
-        self.send(Report::Ending);
+        self.is_ending = true;
+        if self.version.is_some() {
+            self.send(Report::Ending);
+        }
     }
 
     fn send(&mut self, report: Report) {

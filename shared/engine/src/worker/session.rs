@@ -30,7 +30,15 @@ impl Engine {
         let earlier = earlier.map(|id| self.turn_of(task.context_queue().task(id)));
         let (items, earlier) =
             tokio::join!(biased; self.store.sessions.of(task, turns), OptionFuture::from(earlier));
-        let (mut items, earlier) = (items?, earlier.transpose()?);
+        let earlier = match earlier.transpose() {
+            // Otherwise every later task of the context would fail.
+            Err(error) if !error.may_be_retried() => {
+                tracing::warn!(%error, "the context's last turn is left out of its history");
+                Some(None)
+            }
+            earlier => earlier?,
+        };
+        let mut items = items?;
         let recording = earlier.map(|turn| {
             turn.iter().for_each(|turn| items.add(turn));
             let sessions = self.store.sessions.clone();

@@ -14,7 +14,8 @@ use domain::{AgentId, Head, PeerName, Phase, Scope, TaskId, TaskKey, Tenant};
 use engine::Engine;
 use engine::control::{DesiredPeer, DesiredTenant, Operator};
 use engine::operations::{Operation, Outcome, PeerRequest, Reply, RequestOptions, SendMode};
-use engine::ports::{Ports, Unused};
+use engine::ports::{CallError, Job, Ports, Report, Unused};
+use futures_util::StreamExt;
 use futures_util::future::join_all;
 use protocol::{Method, SendMessage, State};
 use reqwest::Response;
@@ -65,6 +66,7 @@ pub(super) async fn run(
     let checks = async {
         let unwoken = trial.store_without_waking().await;
         report("wake-up", trial.wake_up().await);
+        report("worker stream", trial.reports().await);
         report("stream", trial.keep_alives("SendStreamingMessage").await);
         report("waiting send", trial.keep_alives("SendMessage").await);
         report("cancel", trial.cancel().await);
@@ -165,6 +167,26 @@ impl Trial {
                  the ingress function's log, and for the worker's errors and throttles"
             ),
         }
+    }
+
+    /// Calls the worker as a waiting send does. The gateway works without that, so only this shows it.
+    async fn reports(&self) -> Result<String> {
+        const POLLS: &str = "so waiting sends poll the table, which is slower and costs more";
+        let Operator { engine, tenant, .. } = &self.operator;
+        let task = TaskKey { tenant: tenant.clone(), id: self.store_without_waking().await? };
+        let began = Instant::now();
+        let reports = match engine.ports.invoker.call(&Job::run(task).with_reports()).await {
+            Ok(reports) => reports,
+            Err(CallError::Throttled) => bail!("Lambda throttles the worker; see `slots`"),
+            // A region without response streaming leaves the operator nothing to fix.
+            Err(CallError::Failed(error)) => return Ok(format!("not available, {POLLS}: {error}")),
+        };
+        let has_ended = async |report| matches!(report, Report::Stored { head: Some(head), .. } if head.state.is_terminal());
+        ensure!(
+            timeout(REQUEST_TIMEOUT, reports.any(has_ended)).await == Ok(true),
+            "the worker's response did not tell of the task's end, {POLLS}; check the worker's log"
+        );
+        Ok(format!("a streamed invoke reported a task's end in {} ms", began.elapsed().as_millis()))
     }
 
     async fn keep_alives(&self, method: &str) -> Result<String> {

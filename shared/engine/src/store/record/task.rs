@@ -21,6 +21,7 @@ records! {
     Head => HeadRecord,
     Owner => OwnerRecord,
     Origin => OriginRecord,
+    Pace => PaceRecord,
     Phase => PhaseRecord,
     Lease => LeaseRecord,
     Pause => PauseRecord,
@@ -152,19 +153,18 @@ impl HasRecord for Place {
     }
 }
 
-/// Whether output is followed, or `null` if it is polled.
-impl HasRecord for Pace {
-    fn write<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (*self != Self::Polled).then_some(*self == Self::Followed).serialize(serializer)
-    }
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Pace", rename_all = "camelCase")]
+enum PaceRecord {
+    Unread,
+    Polled,
+    Followed,
+}
 
-    fn read<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(match Option::deserialize(deserializer)? {
-            Some(false) => Self::Unread,
-            None => Self::Polled,
-            Some(true) => Self::Followed,
-        })
-    }
+/// The pace of a task of an earlier format. No reader raises it, which would store the head in a
+/// format that the task's worker may not read.
+fn followed() -> Pace {
+    Pace::Followed
 }
 
 #[derive(Serialize, Deserialize)]
@@ -202,7 +202,7 @@ struct OwnerRecord {
 struct OriginRecord {
     #[serde(default)]
     revision: u64,
-    #[serde(with = "record", rename = "streamed", default, skip_serializing_if = "is_default")]
+    #[serde(with = "record", default = "followed")]
     pace: Pace,
     #[serde(default, skip_serializing_if = "is_default")]
     keeps_history: bool,

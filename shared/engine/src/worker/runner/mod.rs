@@ -11,7 +11,9 @@ use domain::history::{SessionChange, UnstoppedRun};
 use domain::limits::OUTPUT_BYTES;
 use domain::run::RunEvent;
 use domain::step::{Connection, Step, WorkerState, next_step};
-use domain::{Draft, Ending, Failure, Head, Log, LogEvent, Refusal, TaskKey, Time, WorkerId};
+use domain::{
+    Draft, Ending, Failure, Head, Log, LogEvent, Phase, Refusal, TaskKey, Time, WorkerId,
+};
 use futures_util::StreamExt;
 use futures_util::future::OptionFuture;
 
@@ -87,7 +89,7 @@ struct Runner<'a> {
 impl Runner<'_> {
     async fn run(mut self) -> Result<(), UpdateError> {
         let claimed = self.take_steps(|state| state.lease_id.is_some()).await;
-        self.reporter.report(&self.log);
+        self.reporter.report_claim(&self.log);
         // Waking the next in the queue must not hold up this task's call.
         let engine = self.engine;
         let announce =
@@ -143,7 +145,9 @@ impl Runner<'_> {
 
             Step::RecordIntent => {
                 self.read_key_again().await;
-                if self.commit(|draft| draft.begin_call().is_ok()).await? {
+                // If the task is already calling, a try that reported failure did happen.
+                self.commit(|draft| _ = draft.begin_call()).await?;
+                if matches!(self.log.head.phase, Phase::Calling(_)) {
                     self.state.connection = Connection::AboutToCall;
                 }
             }
