@@ -12,8 +12,8 @@ use crate::{AuthenticatedPeer, Engine, ServiceError, UpdateError};
 
 /// The shortest interval before the first output, when every millisecond is the reader's.
 const BEFORE_OUTPUT: Duration = Duration::from_millis(6);
-/// The shortest while output flows, which is written only every 100 ms.
-const DURING_OUTPUT: Duration = Duration::from_millis(25);
+/// The shortest while a worker writes output or is to notice a cancel, which take 100 ms or more.
+const BEHIND_WORKER: Duration = Duration::from_millis(25);
 const LONGEST: Duration = Duration::from_secs(1);
 /// A wait shorter than this would feel a slow poll, and costs few reads.
 const SHORT_WAIT: Duration = Duration::from_secs(2);
@@ -71,7 +71,7 @@ impl<'a> Follower<'a> {
         if self.interest == Interest::EachEntry && !news.is_empty() {
             self.quiet_since = now;
             if news.iter().any(|entry| entry.chunk().is_some()) {
-                self.shortest = DURING_OUTPUT;
+                self.shortest = BEHIND_WORKER;
             }
         }
         Ok(())
@@ -158,6 +158,9 @@ impl<'a> Follower<'a> {
         let method = agent.map_or(StopMethod::ByRequest, |agent| agent.backend.abilities().stop);
         self.engine.update(&mut self.log, |draft| draft.cancel(method)).await?;
         tracing::info!(task = %self.log.head.id, "a cancel was requested");
+        if self.log.head.lease.is_some() {
+            self.shortest = BEHIND_WORKER;
+        }
         Ok(self.until(deadline, cancel_has_outcome).await.err())
     }
 }
@@ -208,5 +211,5 @@ pub(crate) fn cancel_has_outcome(task: &Head) -> bool {
 
 /// A reader is on average half an interval late, which is about 1% of the time that it has waited.
 fn interval(quiet: Duration) -> Duration {
-    (quiet / 60).min(DURING_OUTPUT).max(quiet.saturating_sub(SHORT_WAIT) / 40).min(LONGEST)
+    (quiet / 60).min(BEHIND_WORKER).max(quiet.saturating_sub(SHORT_WAIT) / 40).min(LONGEST)
 }

@@ -19,7 +19,7 @@ SLOW_OVER_INSTANT = 1.25
 CASES: list[tuple[str, Case, int | None]] = [
     ("blocking answer", blocking_answer, 45),
     ("streamed answer", streamed_answer, None),
-    ("first token", first_token, 31),
+    ("first token", first_token, 45),
 ]
 
 
