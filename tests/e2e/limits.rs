@@ -78,15 +78,22 @@ async fn open_waits_are_limited_per_peer() {
 }
 
 #[tokio::test]
-async fn a_short_task_takes_at_most_thirty_write_units() {
+async fn a_short_task_takes_at_most_twenty_write_units() {
     let gateway = Gateway::with(json!({ "rateLimitPerMinute": 30 })).await;
     let ann = gateway.peer("ann");
-    gateway.record("calls").await;
-    let task = ann.to("echo").submit("hello", json!({ "contextId": "c" })).await;
-    gateway.process.line_with("the task ended").await;
-    let units: u64 =
-        gateway.record("calls").await.iter().map(|call| call["writeUnits"].as_u64().unwrap()).sum();
-    assert!((20..=30).contains(&units), "{units}");
+    let mut task = Value::Null;
+    for (fields, expected) in [(json!({}), 17.0), (json!({ "contextId": "c" }), 20.0)] {
+        let run = async {
+            gateway.record("invocations").await;
+            task = ann.submit("hello", fields).await;
+            let has_run = |all: Vec<Value>| all.iter().any(|it| it["function"] == "test-worker");
+            eventually("the worker", async || {
+                has_run(gateway.record("invocations").await).then_some(())
+            })
+            .await
+        };
+        assert_eq!(gateway.units(run).await.1, expected);
+    }
 
     ann.get(&task).await;
     let calls = gateway.record("calls").await;
