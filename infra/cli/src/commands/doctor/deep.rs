@@ -23,7 +23,7 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::REQUEST_TIMEOUT;
-use crate::target::Target;
+use crate::target::{DEV_STACK, Target};
 use crate::terminal;
 
 /// The Python clients give up after this much silence.
@@ -66,7 +66,10 @@ pub(super) async fn run(
     let checks = async {
         let unwoken = trial.store_without_waking().await;
         report("wake-up", trial.wake_up().await);
-        report("worker stream", trial.reports().await);
+        // `dev` calls its worker without Lambda.
+        if target.stack != DEV_STACK {
+            report("worker stream", trial.reports().await);
+        }
         report("stream", trial.keep_alives("SendStreamingMessage").await);
         report("waiting send", trial.keep_alives("SendMessage").await);
         report("cancel", trial.cancel().await);
