@@ -1,6 +1,7 @@
-.PHONY: run test interop interop-quick lint watch deploy bench simulate soak fuzz upgrade
+.PHONY: run test test-postgres interop interop-quick lint watch deploy bench simulate soak fuzz upgrade
 
 INSTALL := tests/interop/install.sh
+POSTGRES := tests/postgres.sh
 OFFLINE := tests/interop/offline.sh
 PYTEST := $(OFFLINE) .tools/runner/bin/pytest
 NEEDS_REGISTRY := tests/interop/test_install.py
@@ -16,13 +17,22 @@ run:
 test: debug
 	cargo test --locked --workspace
 
+# The storage contract and the end-to-end tests again, on `serve` with a PostgreSQL of their own.
+test-postgres: debug
+	$(POSTGRES) install
+	$(POSTGRES) with cargo test --locked --workspace --bin simulation postgresql:: -- --ignored
+	$(POSTGRES) with cargo test --locked --workspace --test e2e -- --include-ignored \
+	  $$(sed -n 's/^[a-z]/--skip &/p' tests/e2e/lambda-only.txt)
+
 interop: debug
 	$(INSTALL) $(QUICK_TOOLS) $(SLOW_TOOLS)
+	$(POSTGRES) install
 	$(PYTEST) --ignore tests/interop/test_soak.py --ignore $(NEEDS_REGISTRY)
 	.tools/runner/bin/pytest $(NEEDS_REGISTRY)
 
 interop-quick: debug
 	$(INSTALL) $(QUICK_TOOLS)
+	$(POSTGRES) install
 	$(PYTEST) -m 'not slow'
 
 lint:
@@ -42,7 +52,8 @@ deploy:
 	infra/deploy.sh
 
 bench: release
-	$(INSTALL) runner baseline
+	$(INSTALL) runner baseline baseline-server litellm-proxy
+	$(POSTGRES) install
 	A2A_GATEWAY_BIN=$(CURDIR)/target/release PYTHONPATH=tests/interop:tests $(OFFLINE) .tools/runner/bin/python -m bench $(BENCH)
 
 # SEED=N replays one seed and prints what happened.
@@ -51,6 +62,7 @@ simulate: release
 
 soak: release
 	$(INSTALL) runner
+	$(POSTGRES) install
 	A2A_GATEWAY_BIN=$(CURDIR)/target/release $(PYTEST) -s tests/interop/test_soak.py
 
 fuzz: release

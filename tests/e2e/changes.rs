@@ -18,13 +18,6 @@ fn with_agent(agent: Value, peers: Value) -> Value {
     json!({ "agents": { "ops": agent, "echo": { "backend": "echo" } }, "peers": peers, "defaultAgent": "echo", "rateLimitPerMinute": 0 })
 }
 
-async fn has_secret(gateway: &Gateway, name: &str) -> bool {
-    let request =
-        gateway.http.post(&gateway.aws).header("x-amz-target", "secretsmanager.GetSecretValue");
-    request.json(&json!({ "SecretId": format!("test/{name}") })).send().await.unwrap().status()
-        == 200
-}
-
 #[tokio::test]
 async fn a_server_gets_nothing_from_a_peer_that_the_same_apply_takes_it_from() {
     let (gateway, private) = (Gateway::bare(&[]).await, Mock::start().await);
@@ -58,10 +51,7 @@ async fn a_server_gets_nothing_from_a_peer_that_the_same_apply_takes_it_from() {
         assert_eq!(items(&shown["events"]).last().unwrap()["text"], format!("failed: {GONE}"));
     }
     // Each of them is logged and counted.
-    eventually("the metrics", async || {
-        (gateway.process.log().matches(r#""TasksFailed":1"#).count() == 3).then_some(())
-    })
-    .await;
+    eventually("the metrics", async || (gateway.failed_tasks().await == 3).then_some(())).await;
     assert_eq!(gateway.process.log().matches(r#""state":"failed""#).count(), 3);
 }
 
@@ -138,12 +128,12 @@ async fn a_run_is_followed_and_stopped_where_it_began_and_with_its_key() {
 
         // Only now can the old key go.
         gateway.until_nothing_is_owed().await;
-        assert!(has_secret(&gateway, old_secret).await);
+        assert!(gateway.has_secret(old_secret).await);
         let applied: Value =
             serde_json::from_str(&apply_live(&gateway, &after).await.unwrap()).unwrap();
         let [line] = items(&applied["changes"]) else { panic!("{applied}") };
         let deleted = line.as_str().unwrap().strip_prefix("- secret ").unwrap();
-        assert!(deleted.starts_with(old_secret) && !has_secret(&gateway, deleted).await);
+        assert!(deleted.starts_with(old_secret) && !gateway.has_secret(deleted).await);
     }
 }
 
@@ -272,7 +262,7 @@ async fn of_applies_at_once_each_waits_or_is_refused_and_no_token_that_is_printe
         serde_json::from_str(gateway.stored("config").await[0]["body"]["S"].as_str().unwrap())
             .unwrap();
     let key = stored["agents"]["ops"]["key"].as_str().unwrap();
-    assert!(has_secret(&gateway, &format!("default/keys/{key}")).await);
+    assert!(gateway.has_secret(&format!("default/keys/{key}")).await);
 }
 
 #[tokio::test]

@@ -246,12 +246,7 @@ async fn an_apply_that_was_cut_short_leaves_no_old_key_behind() {
     let applied = gateway.apply("default", alone(keyed)).await;
     let changes = items(&applied["changes"]).iter();
     let key = changes.filter_map(|it| it.as_str()?.strip_prefix("~ secret ")).next().unwrap();
-    let read = json!({ "SecretIdList": [format!("test/{key}")] });
-    let stored = async || {
-        let found = gateway.aws_call("secretsmanager.BatchGetSecretValue", read.clone()).await;
-        items(&found["SecretValues"]).len()
-    };
-    assert_eq!(stored().await, 1);
+    assert!(gateway.has_secret(key).await);
 
     let file = gateway.folder.path().join("gateway.json5");
     std::fs::write(file, alone(json!({ "backend": "echo" })).to_string()).unwrap();
@@ -259,6 +254,7 @@ async fn an_apply_that_was_cut_short_leaves_no_old_key_behind() {
     // The host fails only the calls that are signed as a function's.
     let mut failing = gateway.command(&["apply", "gateway.json5"]);
     assert!(!failing.env("AWS_ACCESS_KEY_ID", "test-worker").output().unwrap().status.success());
+    gateway.order("fail", json!({ "services": [] })).await;
     gateway.json(&["apply", "gateway.json5"]).await;
-    assert_eq!(stored().await, 0);
+    assert!(!gateway.has_secret(key).await);
 }

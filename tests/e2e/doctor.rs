@@ -16,11 +16,12 @@ async fn failures(options: &[&str]) -> Vec<(String, String)> {
     let findings: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
     let text = |finding: &Value, key: &str| finding[key].as_str().unwrap().to_owned();
     let checks: Vec<_> = findings.iter().map(|it| text(it, "check")).collect();
-    assert_eq!(
-        checks[5..],
-        ["wake-up", "worker stream", "stream", "waiting send", "cancel", "sweeper", "slots"]
-    );
-    assert!(text(&findings[6], "detail").starts_with("a streamed invoke reported"));
+    let mut deep = vec!["wake-up", "stream", "waiting send", "cancel", "sweeper", "slots"];
+    if gateway.servers.is_none() {
+        deep.insert(1, "worker stream");
+        assert!(text(&findings[6], "detail").starts_with("a streamed invoke reported"));
+    }
+    assert_eq!(checks[5..], deep);
 
     assert_eq!(items(&gateway.json(&["tenant", "list"]).await).len(), 1);
     gateway.until_nothing_is_owed().await;

@@ -1,5 +1,6 @@
 //! What a release stored, every later release must open. A fixture is never edited: a new format,
-//! or new fields, add a file, written by `RECORD_FORMAT=NAME cargo test --test e2e format`.
+//! or new fields, add a file, written by `RECORD_FORMAT=NAME cargo test --workspace --test e2e
+//! format`. For PostgreSQL, run that under `tests/postgres.sh with`, and add `-- --ignored`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,12 +11,13 @@ use domain::outline::Need;
 use domain::webhook::Webhook;
 use domain::{Entry, Head, TaskKey, Time, ViewOptions};
 use engine::ports::table::FORMAT;
-use engine::ports::{Clock, Ports, System};
+use engine::ports::{Clock, Ports, Secrets, System, Table};
 use engine::store::{Filter, HasRecord, Stored};
 use engine::{Engine, Freshness};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use crate::database;
 use crate::support::*;
 
 /// The moment of the recording, at which none of its tasks has expired.
@@ -29,6 +31,8 @@ impl Clock for Then {
 
 /// Each fixture's name and format.
 const FIXTURES: [(&str, u64); 4] = [("1", 1), ("1-with-causes", 1), ("2", 2), ("3", 3)];
+/// The same for `serve`: each format, and the version of its tables.
+const POSTGRES_FIXTURES: [&str; 1] = ["3-postgres-1"];
 
 fn fixture(name: &str) -> String {
     format!("{}/fixtures/format-{name}.json", env!("CARGO_MANIFEST_DIR"))
@@ -73,8 +77,25 @@ async fn record(name: &str) {
     config["agents"]["hermes"]["url"] = json!("https://moved.example");
     config["agents"]["openai"]["maxConcurrentRuns"] = json!(1);
     gateway.apply("default", config).await;
-    let recording =
-        json!({ "at": System.now().0, "items": gateway.stored("").await, "tasks": tasks });
+    let mut recording = json!({ "at": System.now().0, "tasks": tasks });
+    match &gateway.servers {
+        None => recording["items"] = json!(gateway.stored("").await),
+        Some(servers) => {
+            let mut dump =
+                std::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/postgres.sh"));
+            let dump = stdout(
+                dump.args(["pg_dump", "--inserts", "--no-owner", &servers.database_url])
+                    .output()
+                    .unwrap(),
+            )
+            .unwrap();
+            let is_sql = |line: &&str| {
+                !(line.is_empty() || line.starts_with("--") || line.starts_with('\\'))
+            };
+            (recording["dump"], recording["token"]) =
+                (dump.lines().filter(is_sql).collect(), json!(ann.token));
+        }
+    }
     std::fs::write(fixture(name), format!("{recording:#}\n")).unwrap();
 }
 
@@ -96,6 +117,66 @@ fn assert_is_written_back_unchanged(item: &Value) {
         _ => return,
     };
     assert_eq!(written, stored);
+}
+
+async fn opens_whole(table: Arc<dyn Table>, recording: &Value) -> Engine {
+    let now = Time(recording["at"].as_u64().unwrap());
+    let engine = Engine::new(Ports { clock: Arc::new(Then(now)), ..Ports::with_table(table) });
+    let store = &engine.store;
+
+    let tenant = domain::Tenant::default();
+    assert_eq!(engine.config(&tenant, Freshness::Current).await.unwrap().unwrap().agents.len(), 9);
+    let owner = store.peers.all(&tenant).await.unwrap()[0].owner(&tenant);
+    let (mut logs, mut states) = (Vec::new(), std::collections::BTreeSet::new());
+    for expected in items(&recording["tasks"]) {
+        logs.push(
+            engine
+                .load(&TaskKey {
+                    tenant: tenant.clone(),
+                    id: expected["id"].as_str().unwrap().parse().unwrap(),
+                })
+                .await
+                .unwrap()
+                .unwrap(),
+        );
+        assert_eq!(
+            json!(
+                logs.last()
+                    .unwrap()
+                    .view(ViewOptions::all(Delivery::AllChunks, protocol::Dialect::V1))
+            ),
+            *expected
+        );
+        states.insert(state(expected));
+    }
+    assert_eq!(states.len(), 7);
+    if let Some(graph) = logs.get(8) {
+        assert!(graph.failure().unwrap().message.contains(WORDS));
+        assert_eq!(json!(graph.newest_message().unwrap().1), json!({ "k": 1 }));
+        let seen = graph.view(ViewOptions::all(Delivery::Answer, protocol::Dialect::V1));
+        assert_eq!((graph.artifacts().len(), seen.artifacts), (1, Some(Vec::new())));
+    }
+    assert_eq!(store.listings.count(&owner, &Filter::default(), now).await.unwrap(), logs.len());
+    assert_eq!(store.webhooks.of(&logs[0].head.key()).await.unwrap().len(), 1);
+    assert_eq!(engine.session(&logs[6].head, 50).await.unwrap().0.history.len(), 2);
+    let queue = store.queues.read(&logs[7].head.context_queue(), Some(1), 1, now).await.unwrap();
+    let (running, next) = (queue.holders(), queue.next.as_ref().map(|next| next.task));
+    let queued: Vec<_> = running.chain(queue.line.clone()).chain(next).collect();
+    assert_eq!(queued, [logs[6].head.id, logs[7].head.id]);
+    if let Some(waiting) = logs.get(9) {
+        let queue = store.queues.read(&waiting.head.agent_queue(), Some(1), 1, now).await.unwrap();
+        assert_eq!((queue.has_room(), queue.next.unwrap().task), (false, waiting.head.id));
+        let moved = engine.agent_of(&logs[4].head).await.unwrap().unwrap();
+        assert_eq!(moved.newest.backend.url().unwrap().path(), "/hermes");
+    }
+    for log in &logs {
+        let mut opened = engine.open(&log.head.key()).await.unwrap().unwrap();
+        engine.fill(&mut opened, Need::Everything).await.unwrap();
+        assert_eq!(opened.entries, log.entries);
+    }
+    assert_eq!(store.listings.awaiting_approval(&tenant).await.unwrap(), [logs[4].head.key()]);
+
+    engine
 }
 
 #[tokio::test]
@@ -123,74 +204,44 @@ async fn every_released_format_opens_whole() {
             }
             put(item).await;
         }
-        let now = Time(recording["at"].as_u64().unwrap());
         let table = Arc::new(Dynamo::new(&aws::emulator_config(&gateway.aws, "test"), "test"));
-        let engine = Engine::new(Ports { clock: Arc::new(Then(now)), ..Ports::with_table(table) });
-        let store = &engine.store;
-
-        let tenant = domain::Tenant::default();
-        assert_eq!(
-            engine.config(&tenant, Freshness::Current).await.unwrap().unwrap().agents.len(),
-            9
-        );
-        let owner = store.peers.all(&tenant).await.unwrap()[0].owner(&tenant);
-        let (mut logs, mut states) = (Vec::new(), std::collections::BTreeSet::new());
-        for expected in items(&recording["tasks"]) {
-            logs.push(
-                engine
-                    .load(&TaskKey {
-                        tenant: tenant.clone(),
-                        id: expected["id"].as_str().unwrap().parse().unwrap(),
-                    })
-                    .await
-                    .unwrap()
-                    .unwrap(),
-            );
-            assert_eq!(
-                json!(
-                    logs.last()
-                        .unwrap()
-                        .view(ViewOptions::all(Delivery::AllChunks, protocol::Dialect::V1))
-                ),
-                *expected
-            );
-            states.insert(state(expected));
-        }
-        assert_eq!(states.len(), 7);
-        if let Some(graph) = logs.get(8) {
-            assert!(graph.failure().unwrap().message.contains(WORDS));
-            assert_eq!(json!(graph.newest_message().unwrap().1), json!({ "k": 1 }));
-            let seen = graph.view(ViewOptions::all(Delivery::Answer, protocol::Dialect::V1));
-            assert_eq!((graph.artifacts().len(), seen.artifacts), (1, Some(Vec::new())));
-        }
-        assert_eq!(
-            store.listings.count(&owner, &Filter::default(), now).await.unwrap(),
-            logs.len()
-        );
-        assert_eq!(store.webhooks.of(&logs[0].head.key()).await.unwrap().len(), 1);
-        assert_eq!(engine.session(&logs[6].head, 50).await.unwrap().0.history.len(), 2);
-        let queue =
-            store.queues.read(&logs[7].head.context_queue(), Some(1), 1, now).await.unwrap();
-        let (running, next) = (queue.holders(), queue.next.as_ref().map(|next| next.task));
-        let queued: Vec<_> = running.chain(queue.line.clone()).chain(next).collect();
-        assert_eq!(queued, [logs[6].head.id, logs[7].head.id]);
-        if let Some(waiting) = logs.get(9) {
-            let queue =
-                store.queues.read(&waiting.head.agent_queue(), Some(1), 1, now).await.unwrap();
-            assert_eq!((queue.has_room(), queue.next.unwrap().task), (false, waiting.head.id));
-            let moved = engine.agent_of(&logs[4].head).await.unwrap().unwrap();
-            assert_eq!(moved.newest.backend.url().unwrap().path(), "/hermes");
-        }
-        for log in &logs {
-            let mut opened = engine.open(&log.head.key()).await.unwrap().unwrap();
-            engine.fill(&mut opened, Need::Everything).await.unwrap();
-            assert_eq!(opened.entries, log.entries);
-        }
-        assert_eq!(store.listings.awaiting_approval(&tenant).await.unwrap(), [logs[4].head.key()]);
+        let engine = opens_whole(table, &recording).await;
 
         let config =
             items(&recording["items"]).iter().find(|item| item["pk"]["S"] == "config").unwrap();
         put(&merged(config.clone(), json!({ "v": { "N": (FORMAT + 1).to_string() } }))).await;
-        assert!(store.configs.all().await.unwrap_err().to_string().contains("upgrade a2a-gateway"));
+        assert!(
+            engine
+                .store
+                .configs
+                .all()
+                .await
+                .unwrap_err()
+                .to_string()
+                .contains("upgrade a2a-gateway")
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "make test-postgres"]
+async fn every_released_postgres_schema_opens_whole() {
+    if let Ok(name) = std::env::var("RECORD_FORMAT") {
+        record(&name).await;
+    }
+    for name in POSTGRES_FIXTURES {
+        let recording: Value =
+            serde_json::from_slice(&std::fs::read(fixture(name)).unwrap()).unwrap();
+        let lines = items(&recording["dump"]).iter().filter_map(Value::as_str);
+        let url = database::create().await;
+        database::connect(&url)
+            .await
+            .batch_execute(&lines.collect::<Vec<_>>().join("\n"))
+            .await
+            .unwrap();
+        let restored = Arc::new(database::open(&url).await);
+        let token = Secrets::get(&*restored, "default/peers/ann").await.unwrap();
+        assert_eq!(token.as_deref(), recording["token"].as_str());
+        opens_whole(restored, &recording).await;
     }
 }

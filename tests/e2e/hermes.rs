@@ -121,21 +121,14 @@ async fn a_stop_that_was_never_confirmed_is_made_up_for_by_the_next_task() {
     let (ann, context) = (gateway.peer("ann"), json!({ "contextId": "c" }));
     let task = ann.send("first", context.clone()).await;
     // The five stops are half a minute apart, so the task is put on its last.
-    let key = json!({ "pk": { "S": format!("task/default/{}", task["id"].as_str().unwrap()) }, "sk": { "S": "head" } });
-    let (mut item, mut head) = eventually("a failed stop", async || {
-        let item = gateway
-            .aws_call("DynamoDB_20120810.GetItem", json!({ "TableName": "test", "Key": key }))
-            .await["Item"]
-            .take();
+    let (item, mut head) = eventually("a failed stop", async || {
+        let item = gateway.stored("task/").await.into_iter().find(|it| it["sk"]["S"] == "head")?;
         let head: Value = serde_json::from_str(item["body"]["S"].as_str()?).ok()?;
         (head["attempts"] == 1).then_some((item, head))
     })
     .await;
     (head["attempts"], head["wakeAt"]) = (json!(4), head["created"].clone());
-    item["body"]["S"] = json!(head.to_string());
-    gateway
-        .aws_call("DynamoDB_20120810.PutItem", json!({ "TableName": "test", "Item": item }))
-        .await;
+    gateway.put_body(item, head.to_string()).await;
     ann.get(&task).await;
     eventually("the note", async || gateway.stored("history/").await.pop()).await;
 

@@ -1,4 +1,7 @@
 //! The shipped binaries under the test host. Run `cargo build --workspace` first, as `make test` does.
+//!
+//! With `TEST_POSTGRES` set, as by `make test-postgres`, the same tests run on `serve`. Those that
+//! are about Lambda itself are listed in `lambda-only.txt`.
 
 mod agents;
 mod approvals;
@@ -7,6 +10,8 @@ mod cli;
 mod config;
 mod conformance;
 mod content;
+#[path = "../database.rs"]
+mod database;
 mod delivery;
 mod dialects;
 mod doctor;
@@ -22,6 +27,7 @@ mod push;
 mod reads;
 mod reports;
 mod routing;
+mod serve;
 mod streams;
 mod support;
 mod tasks;

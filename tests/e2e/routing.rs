@@ -54,10 +54,9 @@ async fn every_card_names_a_url_that_works() {
     let url = async |request: reqwest::RequestBuilder| {
         request.send().await.unwrap().json::<Value>().await.unwrap()["url"].clone()
     };
-    assert_eq!(
-        url(card().header("host", "api.example.com")).await,
-        "https://api.example.com/v1/a2a/v1"
-    );
+    // `serve` has been given its URL.
+    let base = if gateway.servers.is_some() { &gateway.url } else { "https://api.example.com/v1/" };
+    assert_eq!(url(card().header("host", "api.example.com")).await, format!("{base}a2a/v1"));
     gateway.apply("acme", json!({ "advertisedUrl": "https://agents.example.com/" })).await;
     assert_eq!(
         url(get("t/acme/.well-known/agent.json")).await,

@@ -5,8 +5,7 @@ use crate::support::*;
 const CHOSEN: &str = "a-token-that-a-person-chose";
 
 async fn put_secret(gateway: &Gateway, peer: &str, value: &str) {
-    let put = json!({ "SecretId": format!("test/default/peers/{peer}"), "SecretString": value, "ClientRequestToken": uuid::Uuid::new_v4() });
-    gateway.aws_call("secretsmanager.PutSecretValue", put).await;
+    gateway.put_secret(&format!("default/peers/{peer}"), value).await;
 }
 
 async fn secret_reads(gateway: &Gateway) -> Vec<Value> {

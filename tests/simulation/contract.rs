@@ -14,6 +14,7 @@ use engine::ports::table::{
 use futures_util::future::join_all;
 use http::{HeaderMap, StatusCode};
 
+use crate::database;
 use crate::process::{Process, Role};
 use crate::world::World;
 
@@ -39,14 +40,19 @@ async fn dynamodb() -> Arc<dyn Table> {
     Arc::new(table)
 }
 
+async fn postgresql() -> Arc<dyn Table> {
+    Arc::new(database::open(&database::create().await).await)
+}
+
 macro_rules! on_each_table {
     ($($test:ident,)*) => {
-        on_each_table!(in_memory: $($test)*);
-        on_each_table!(dynamodb: $($test)*);
+        on_each_table!(in_memory: $(#[tokio::test] $test)*);
+        on_each_table!(dynamodb: $(#[tokio::test] $test)*);
+        on_each_table!(postgresql: $(#[tokio::test] #[ignore = "make test-postgres"] $test)*);
     };
-    ($table:ident: $($test:ident)*) => {
+    ($table:ident: $($(#[$attribute:meta])* $test:ident)*) => {
         mod $table {$(
-            #[tokio::test]
+            $(#[$attribute])*
             async fn $test() {
                 super::$test(&*super::$table().await).await;
             }
@@ -61,6 +67,8 @@ on_each_table! {
     of_racing_writes_exactly_one_wins,
     a_range_is_in_byte_order_within_one_partition,
     a_range_without_a_limit_is_whole_however_large,
+    a_range_with_a_limit_ends_after_a_megabyte,
+    transactions_on_the_same_items_in_either_order_all_end,
     the_due_index_follows_each_write,
     a_search_finds_one_owners_listings_highest_first,
     a_window_counts_only_up_to_its_maximum,
@@ -181,6 +189,23 @@ async fn a_range_without_a_limit_is_whole_however_large(table: &dyn Table) {
     assert_eq!(items.iter().map(|item| item.body.len()).collect::<Vec<_>>(), [BODY_BYTES; 8]);
 }
 
+async fn a_range_with_a_limit_ends_after_a_megabyte(table: &dyn Table) {
+    for n in 0..8 {
+        put(table, Item { body: "x".repeat(BODY_BYTES), ..item(&n.to_string(), n) }).await;
+    }
+    let items = table.range(&Range { limit: Some(8), ..Range::whole("p".to_owned()) }).await;
+    assert!((2..=4).contains(&items.unwrap().len()));
+}
+
+async fn transactions_on_the_same_items_in_either_order_all_end(table: &dyn Table) {
+    let both = |id: u64| {
+        let keys = if id.is_multiple_of(2) { ["a", "b"] } else { ["b", "a"] };
+        happens(table, keys.map(|sk| Write::put(item(sk, id), Condition::None)).into())
+    };
+    assert!(join_all((0..40).map(both)).await.contains(&true));
+    assert_eq!(written_by(table, "a").await.unwrap(), written_by(table, "b").await.unwrap());
+}
+
 async fn the_due_index_follows_each_write(table: &dyn Table) {
     let due_at = |sk, shard: &str, at| Item {
         due: Some(Due { shard: shard.to_owned(), at: Time(at) }),
@@ -261,6 +286,8 @@ async fn a_set_takes_members_up_to_its_capacity(table: &dyn Table) {
     };
     assert_eq!([add("a").await, add("b").await, add("b").await], [None, None, None]);
     assert_eq!(add("c").await.as_deref(), Some("a b"));
+    let is_member = async |member| table.add_member(&key("s"), member, 0).await.unwrap().is_none();
+    assert_eq!((is_member("a").await, is_member("c").await), (true, false));
     table.remove_members(&key("s"), vec!["a".to_owned(), "z".to_owned()]).await.unwrap();
     assert_eq!((add("c").await, add("d").await.as_deref()), (None, Some("b c")));
 

@@ -116,7 +116,8 @@ pub(crate) async fn run(count: u64) -> Vec<String> {
             let [path, body] = parts;
             let path = format!("/a2a/v1{}", String::from_utf8_lossy(&path));
             let response = ingress::handle(
-                engine.clone(),
+                &engine,
+                &*engine,
                 peer.request(&process, method, &path, body.clone()),
             )
             .await;

@@ -86,8 +86,19 @@ async fn run_worker(world: Arc<World>, _slot: LambdaSlot, payload: Json, reporte
     });
     let work =
         worker.handle(payload.parse().unwrap(), reporter, process.now() + timeout, "request");
-    match process.live(tokio::time::timeout(timeout, Box::pin(work))).await {
-        Some(Ok(_)) if world.pick(4) > 0 => {
+    let stop = async {
+        let is_self_hosted = world.state().conditions.is_self_hosted;
+        if is_self_hosted && world.strikes("server stopped", 0.2) {
+            world.pause(3000).await;
+            worker.engine.stop();
+        }
+        std::future::pending().await
+    };
+    let until_done = async {
+        tokio::select! { biased; done = Box::pin(work) => done, never = stop => never }
+    };
+    match process.live(tokio::time::timeout(timeout, until_done)).await {
+        Some(Ok(_)) if world.pick(4) > 0 && !worker.engine.is_stopping() => {
             world.state().instances.idle_workers.push((process, worker))
         }
         Some(Ok(_)) => {}

@@ -8,11 +8,16 @@ mod auth;
 mod changes;
 #[cfg(test)]
 mod contract;
+#[cfg(test)]
+#[path = "../database.rs"]
+mod database;
 mod fuzz;
 #[cfg(test)]
 mod gateway;
 mod grants;
 mod invoker;
+#[cfg(test)]
+mod notices;
 mod operator;
 mod peers;
 mod process;

@@ -94,7 +94,7 @@ impl Peer {
                 .into_iter()
                 .collect(),
             body: body.into(),
-            prefix: String::new(),
+            base: runtime::Base::Prefix(String::new()),
             id: String::new(),
             deadline: process.now() + INGRESS_TIMEOUT,
         }
@@ -129,7 +129,7 @@ impl Peer {
             request.headers.extend(
                 resume_at.map(|id| (http::HeaderName::from_static("last-event-id"), id.into())),
             );
-            let mut body = ingress::handle(engine, request).await.into_body();
+            let mut body = ingress::handle(&engine, &*engine, request).await.into_body();
             while let Some(bytes) = body.next().await {
                 let text = std::str::from_utf8(&bytes).unwrap();
                 let event = text.strip_prefix("id: ").and_then(|rest| rest.split_once("\ndata: "));

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use domain::Time;
-use engine::ports::{Clock, Ports, Random, SecretWriter, Secrets};
+use domain::{TaskId, Time};
+use engine::ports::{Changes, Clock, Ports, Random, SecretWriter, Secrets, Watch};
 use engine::worker::Worker;
 use engine::{Engine, ServiceError};
 use tokio::sync::Notify;
@@ -115,7 +115,8 @@ impl Process {
     pub(crate) fn ports(self: &Arc<Self>) -> Ports {
         let (secrets, invoker, clock, random) =
             (self.clone(), self.clone(), self.clone(), self.clone());
-        Ports { secrets, invoker, clock, random, ..Ports::with_table(self.clone()) }
+        let changes = self.world.state().conditions.is_self_hosted.then(|| self.clone() as _);
+        Ports { secrets, invoker, changes, clock, random, ..Ports::with_table(self.clone()) }
     }
 
     pub(crate) fn engine(self: &Arc<Self>) -> Arc<Engine> {
@@ -170,6 +171,23 @@ impl Process {
         } else {
             Ok(())
         }
+    }
+}
+
+impl Changes for Process {
+    fn publish(&self, task: TaskId, position: u64) {
+        let (world, is_heard) = (self.world.clone(), !self.strikes("no notices arrive", 0.05));
+        world.watchers.set_hearing(is_heard);
+        if is_heard && !self.strikes("lost notice", 0.1) {
+            tokio::spawn(async move {
+                world.pause(12).await;
+                world.watchers.receive(task, position);
+            });
+        }
+    }
+
+    fn watch(&self, task: TaskId) -> Box<dyn Watch> {
+        self.world.watchers.watch(task)
     }
 }
 

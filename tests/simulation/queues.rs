@@ -29,7 +29,11 @@ impl Gateway {
     async fn cost_of_a_sweep(&self) -> [u64; 2] {
         let so_far = || ["worker invoked", "write"].map(|what| self.tally(what));
         let before = so_far();
-        Process::new(&self.world, Role::Sweeper).engine().sweep().await.unwrap();
+        Process::new(&self.world, Role::Sweeper)
+            .engine()
+            .sweep(engine::SweepLimits::LAMBDA)
+            .await
+            .unwrap();
         sleep(SECOND / 5).await;
         [0, 1].map(|at| so_far()[at] - before[at])
     }

@@ -171,7 +171,14 @@ impl Table for Process {
         if range.backward {
             items.reverse();
         }
-        items.truncate(range.limit.unwrap_or(usize::MAX));
+        if let Some(limit) = range.limit {
+            let mut bytes = 0;
+            items.truncate(limit);
+            items.retain(|item| {
+                bytes += item.body.len();
+                bytes - item.body.len() < 1 << 20
+            });
+        }
         self.world.pause(6).await;
         Ok(items)
     }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use domain::Time;
+use engine::notices::Watchers;
 use fastrand::Rng;
 use tokio::time::Instant;
 
@@ -18,6 +19,8 @@ const START: Time = Time(1_800_000_000_000);
 
 pub(crate) struct World {
     began: Instant,
+    /// One for all processes, since a notice that arrives reaches them all.
+    pub(crate) watchers: Watchers,
     state: Mutex<State>,
 }
 
@@ -36,6 +39,8 @@ pub(crate) struct Conditions {
     pub(crate) agent_outage: Range<Time>,
     /// The proxy answers a probe by itself, so that shows no outage.
     pub(crate) proxy_passes_probes: bool,
+    /// As under `serve`, changes bring notices, and a process may be told to stop.
+    pub(crate) is_self_hosted: bool,
     pub(crate) has_burst: bool,
     pub(crate) has_operator: bool,
 }
@@ -73,6 +78,7 @@ impl Conditions {
         store_outage: START..START,
         agent_outage: START..START,
         proxy_passes_probes: false,
+        is_self_hosted: false,
         has_burst: false,
         has_operator: false,
     };
@@ -93,6 +99,7 @@ impl Conditions {
             has_burst: rng.usize(..5) == 0,
             has_operator: rng.usize(..3) == 0,
             proxy_passes_probes: rng.bool(),
+            is_self_hosted: rng.usize(..4) == 0,
         }
     }
 }
@@ -144,7 +151,11 @@ impl World {
             trace: Vec::new(),
             tally: BTreeMap::new(),
         };
-        let world = Arc::new(Self { began: Instant::now(), state: Mutex::new(state) });
+        let world = Arc::new(Self {
+            began: Instant::now(),
+            watchers: Watchers::new(|_, _| {}),
+            state: Mutex::new(state),
+        });
         let conditions = format!("{:?}", world.state().conditions);
         world.note(conditions);
         for setup in setups {
@@ -192,7 +203,7 @@ impl World {
             if let Some(_slot) = self.lambda_slot() {
                 let process = Process::new(&self, Role::Sweeper);
                 let engine = process.engine();
-                process.live(async move { engine.sweep().await }).await;
+                process.live(async move { engine.sweep(engine::SweepLimits::LAMBDA).await }).await;
             }
         }
     }

@@ -6,12 +6,12 @@ mod response;
 
 use std::sync::Arc;
 
-use domain::Scope;
 use domain::delivery::TOKENS_EXTENSION;
 use domain::limits::{HOPS_HEADER, REQUEST_BYTES};
 use domain::token::Token;
-use engine::Engine;
+use domain::{Scope, Tenant};
 use engine::operations::{PeerRequest, RequestOptions};
+use engine::{AuthenticatedPeer, Engine};
 use http::{HeaderValue, Method};
 use protocol::{Error, ErrorKind};
 use runtime::HttpRequest;
@@ -27,12 +27,33 @@ const EXTENSION_HEADERS: [&str; 2] = ["a2a-extensions", "x-a2a-extensions"];
 /// Windows editors put one at the start of a file that is then sent as it is.
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
+/// Checks tokens. The engine does, and a host that has no API Gateway in front puts its guards here.
+pub trait Authenticator: Sync {
+    fn authenticate(
+        &self,
+        tenant: &Tenant,
+        token: Option<Token>,
+    ) -> impl Future<Output = Result<AuthenticatedPeer, Error>> + Send;
+}
+
+impl Authenticator for Engine {
+    fn authenticate(
+        &self,
+        tenant: &Tenant,
+        token: Option<Token>,
+    ) -> impl Future<Output = Result<AuthenticatedPeer, Error>> + Send {
+        self.authenticate(tenant, token)
+    }
+}
+
 /// Answers a request to `[/t/{tenant}][/agents/{id}]/a2a/v1`.
-pub async fn handle(engine: Arc<Engine>, http: HttpRequest) -> Response {
-    let span =
-        tracing::info_span!("call", request = http.id, tenant = Empty, peer = Empty, task = Empty);
-    let wants_chunks = wants_chunks(&http);
-    let mut response = route(engine, http).instrument(span.clone()).await;
+pub async fn handle(
+    engine: &Arc<Engine>,
+    tokens: &impl Authenticator,
+    http: HttpRequest,
+) -> Response {
+    let (span, wants_chunks) = (span(&http), wants_chunks(&http));
+    let mut response = route(engine, tokens, http).instrument(span.clone()).await;
     // The extension's name in the reply says that it is in use (spec §4.6.3).
     for name in EXTENSION_HEADERS.into_iter().filter(|_| wants_chunks) {
         response.headers_mut().insert(name, HeaderValue::from_static(TOKENS_EXTENSION));
@@ -41,8 +62,17 @@ pub async fn handle(engine: Arc<Engine>, http: HttpRequest) -> Response {
     response
 }
 
+/// For the logs of one call. The engine fills in who it is from.
+pub fn span(http: &HttpRequest) -> tracing::Span {
+    tracing::info_span!("call", request = http.id, tenant = Empty, peer = Empty, task = Empty)
+}
+
 /// The endpoint itself is JSON-RPC, and the paths below it are HTTP+JSON.
-async fn route(engine: Arc<Engine>, mut http: HttpRequest) -> Response {
+async fn route(
+    engine: &Arc<Engine>,
+    tokens: &impl Authenticator,
+    mut http: HttpRequest,
+) -> Response {
     let endpoint = Scope::split(&http.path).and_then(|(scope, path)| {
         let rest =
             path.strip_prefix("/a2a/v1").filter(|it| it.is_empty() || it.starts_with('/'))?;
@@ -55,7 +85,7 @@ async fn route(engine: Arc<Engine>, mut http: HttpRequest) -> Response {
     if is_json_rpc && http.method != Method::POST {
         return json_rpc::refuse(&ErrorKind::WrongHttpMethod.because("Use POST"));
     }
-    let request = authenticate(engine, scope, &http).await;
+    let request = authenticate(engine, tokens, scope, &http).await;
     if http.body.starts_with(BYTE_ORDER_MARK) {
         http.body = http.body.slice(BYTE_ORDER_MARK.len()..);
     }
@@ -67,18 +97,20 @@ async fn route(engine: Arc<Engine>, mut http: HttpRequest) -> Response {
     }
 }
 
-async fn authenticate(
-    engine: Arc<Engine>,
+/// The request as the engine takes it, by its headers. gRPC's metadata has the same names.
+pub async fn authenticate(
+    engine: &Arc<Engine>,
+    tokens: &impl Authenticator,
     scope: Scope,
     http: &HttpRequest,
 ) -> Result<Arc<PeerRequest>, Error> {
     let bearer = http.header("authorization").and_then(|value| value.trim().split_once(' '));
     let token = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let peer = engine.authenticate(&scope.tenant, token.map(|it| Token::new(it.1))).await?;
+    let peer = tokens.authenticate(&scope.tenant, token.map(|it| Token::new(it.1))).await?;
     if http.body.len() > REQUEST_BYTES {
         return Err(ErrorKind::TooLarge.because("The request body exceeds the 1 MiB limit"));
     }
-    Ok(PeerRequest::new(engine, peer, scope.agent, options(http)))
+    Ok(PeerRequest::new(engine.clone(), peer, scope.agent, options(http)))
 }
 
 fn options(http: &HttpRequest) -> RequestOptions {
@@ -94,7 +126,8 @@ fn options(http: &HttpRequest) -> RequestOptions {
     }
 }
 
-fn wants_chunks(http: &HttpRequest) -> bool {
+/// Whether the request activates [`TOKENS_EXTENSION`].
+pub fn wants_chunks(http: &HttpRequest) -> bool {
     let values = EXTENSION_HEADERS.iter().flat_map(|name| http.headers.get_all(*name));
     let lists = values.filter_map(|value| value.to_str().ok());
     lists.flat_map(|list| list.split(',')).any(|uri| uri.trim() == TOKENS_EXTENSION)

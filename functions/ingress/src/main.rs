@@ -18,7 +18,7 @@ async fn main() -> Result<(), Error> {
     let engine = &Arc::new(Engine::new(Ports { secrets, invoker, ..environment.ports() }));
     runtime::warm_up(engine).await;
     lambda_http::run_with_streaming_response(service_fn(|request: Request| async move {
-        let response = a2a_gateway_ingress::handle(engine.clone(), request.into()).await;
+        let response = a2a_gateway_ingress::handle(engine, &**engine, request.into()).await;
         // The runtime would write a stream's error into the body, so the body has none.
         Ok::<_, Error>(
             response.map(|body| {

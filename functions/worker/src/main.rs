@@ -17,7 +17,10 @@ async fn main() -> Result<(), Error> {
     let ports = Ports { secrets, invoker, ..environment.ports() };
     let Environment { stack, aws } = environment;
     let notifier: Arc<dyn Notifier> = match std::env::var("A2A_GATEWAY_TOPIC_ARN") {
-        Ok(topic_arn) => Arc::new(SnsNotifier { config: aws.clone(), topic_arn, stack }),
+        Ok(topic_arn) => {
+            let command = format!("a2a-gateway --stack {stack}");
+            Arc::new(SnsNotifier { config: aws.clone(), topic_arn, command })
+        }
         Err(_) => Arc::new(Unused),
     };
     let backends = Arc::new(AllBackends::new(async { aws })?);

@@ -1,5 +1,6 @@
 //! The command line. The doc comments here are its help.
 
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -7,12 +8,19 @@ use domain::{AgentId, ContextId, PeerName, TaskId, Tenant};
 use protocol::State;
 use url::Url;
 
+use crate::config::check_base_url;
+use crate::host::MAX_CONNECTIONS;
+
+pub(crate) const DATABASE_VARIABLE: &str = "A2A_GATEWAY_DATABASE";
+pub(crate) const DEFAULT_LISTEN: &str = "127.0.0.1:8787";
+
 const EXAMPLES: &str = "\
 Examples:
   a2a-gateway dev                                  run locally with an echo agent
   a2a-gateway send 'Hello'                         send a task to that
   a2a-gateway --stack prod apply gateway.json5     configure a deployed stack
   a2a-gateway --stack prod approvals list --json
+  a2a-gateway --database postgres://… serve        run it on a machine of your own
 
 Exit codes: 0 success, 1 failure (also a failed task or check), 2 wrong usage.";
 
@@ -29,12 +37,16 @@ pub(crate) struct Args {
     pub(crate) command: Command,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Which gateway")]
 pub(crate) struct TargetArgs {
     /// A deployed stack, reached with the standard AWS settings
     #[arg(long, global = true, value_name = "NAME", conflicts_with = "data_dir")]
     pub(crate) stack: Option<String>,
+    /// The PostgreSQL of a self-hosted gateway, whose key is in A2A_GATEWAY_SECRET_KEY
+    /// [default: A2A_GATEWAY_DATABASE]
+    #[arg(long, global = true, value_name = "URL", conflicts_with_all = ["stack", "data_dir"])]
+    pub(crate) database: Option<String>,
     /// The folder of a local `dev` [default: .a2a-gateway]
     #[arg(long, global = true, value_name = "DIR")]
     pub(crate) data_dir: Option<PathBuf>,
@@ -44,6 +56,14 @@ pub(crate) struct TargetArgs {
 }
 
 impl TargetArgs {
+    /// Any option goes before the variable.
+    pub(crate) fn database(&self) -> Option<String> {
+        let is_open = self.stack.is_none() && self.data_dir.is_none();
+        let variable =
+            std::env::var(DATABASE_VARIABLE).ok().filter(|url| is_open && !url.trim().is_empty());
+        self.database.clone().or(variable)
+    }
+
     pub(crate) fn data_dir(&self) -> PathBuf {
         self.data_dir.clone().unwrap_or_else(|| ".a2a-gateway".into())
     }
@@ -54,6 +74,13 @@ pub(crate) enum Command {
     /// Run the whole gateway on 127.0.0.1, with an embedded DynamoDB
     #[command(after_help = "Example:\n  a2a-gateway dev --config gateway.json5 --port 8080")]
     Dev(Dev),
+    /// Run the whole gateway on PostgreSQL; any number of servers can share one database
+    #[command(after_help = "Example:
+  export A2A_GATEWAY_DATABASE=postgres://… A2A_GATEWAY_SECRET_KEY=$(openssl rand -hex 32)
+  a2a-gateway apply gateway.json5
+  a2a-gateway serve --listen 0.0.0.0:443 --url https://gateway.example.com \\
+    --tls-cert fullchain.pem --tls-key privkey.pem")]
+    Serve(Serve),
     /// Write a commented config file to start from
     Init {
         /// Where to write it; an existing file is left alone
@@ -141,6 +168,8 @@ pub(crate) enum OperatorCommand {
         #[arg(long)]
         deep: bool,
     },
+    /// Change a database's secret key, with A2A_GATEWAY_SECRET_KEY set to NEW,OLD
+    Rekey,
     /// Serve a web page for tasks and approvals on 127.0.0.1
     Console {
         /// The port [default: any free one]
@@ -176,9 +205,40 @@ pub(crate) struct Dev {
     /// The port; 0 takes any free one
     #[arg(long, default_value_t = 8787)]
     pub(crate) port: u16,
+    /// Also serve gRPC, on this port
+    #[arg(long, value_name = "PORT", conflicts_with = "functions_at")]
+    pub(crate) grpc_port: Option<u16>,
     /// Run only the local services, for functions under `cargo lambda watch` at this URL
     #[arg(long, value_name = "URL")]
     pub(crate) functions_at: Option<Url>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Serve {
+    /// Where to serve the cards, JSON-RPC and HTTP+JSON
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_LISTEN, value_parser = address)]
+    pub(crate) listen: SocketAddr,
+    /// The URL at which peers and commands reach the gateway [default: the listening address]
+    #[arg(long, value_parser = base_url)]
+    pub(crate) url: Option<Url>,
+    /// Where to serve gRPC
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    pub(crate) grpc: Option<SocketAddr>,
+    /// Where to serve /healthz, /readyz and /metrics
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    pub(crate) admin: Option<SocketAddr>,
+    /// The certificate and its chain, in PEM; it is read again when it changes
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub(crate) tls_cert: Option<PathBuf>,
+    /// The certificate's private key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub(crate) tls_key: Option<PathBuf>,
+    /// Allow plain HTTP beyond loopback, as behind a proxy that has TLS
+    #[arg(long)]
+    pub(crate) allow_http: bool,
+    /// Open connections at once
+    #[arg(long, value_name = "N", default_value_t = MAX_CONNECTIONS as u32, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    pub(crate) max_connections: u32,
 }
 
 #[derive(clap::Args)]
@@ -286,6 +346,16 @@ pub(crate) enum ApprovalsCommand {
         /// The approval's id, from `approvals list`
         id: String,
     },
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let found = text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or("expected an address and a port, such as 127.0.0.1:8787 or 0.0.0.0:443")
+}
+
+fn base_url(text: &str) -> anyhow::Result<Url> {
+    let url = text.parse()?;
+    check_base_url(&url).map(|()| url)
 }
 
 fn state(name: &str) -> Result<State, &'static str> {

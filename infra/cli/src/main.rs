@@ -1,10 +1,12 @@
-//! The `a2a-gateway` command: operates a deployed stack or a local `dev` host.
+//! The `a2a-gateway` command: operates a gateway, and runs one with `serve` or `dev`.
 
 mod args;
 mod commands;
 mod config;
 mod console;
 mod dev;
+mod host;
+mod serve;
 mod target;
 mod terminal;
 mod views;
@@ -13,10 +15,14 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
+use futures_util::future::OptionFuture;
+use postgres::Notices;
 
 use crate::args::{Args, Command, OperatorCommand};
-use crate::commands::{apply, approvals, doctor, files, peers, preflight, send, tasks, tenants};
-use crate::target::Target;
+use crate::commands::{
+    apply, approvals, doctor, files, peers, preflight, rekey, send, tasks, tenants,
+};
+use crate::target::{Deployment, Target};
 use crate::terminal::OutputFormat;
 
 #[tokio::main]
@@ -35,11 +41,15 @@ async fn run(Args { target, json, command }: Args) -> Result<()> {
     let out = OutputFormat { json };
     match command {
         Command::Dev(options) => dev::run(&target, &options).await,
+        Command::Serve(options) => serve::run(&target, options).await,
         Command::Init { file } => files::init(&file, out),
         Command::Check { .. } if target.stack.is_some() => args::misuse(
             "`check` reads only the file; to check it against a stack, use `apply FILE --dry-run`",
         ),
-        Command::Check { file } => files::check(&file, out),
+        Command::Check { file } => match target.database() {
+            Some(_) => files::check(&file, &Deployment::self_hosted(), out),
+            None => files::check(&file, &Deployment::local(), out),
+        },
         Command::Preflight { file } => match &target.stack {
             Some(stack) => preflight::run(stack, file.as_deref(), out).await,
             None => args::misuse("`preflight` needs --stack NAME"),
@@ -53,13 +63,27 @@ async fn run(Args { target, json, command }: Args) -> Result<()> {
             Ok(())
         }
         Command::Send(options) => send::run(&target, options, out).await,
-        Command::Operator(command) => operate(Target::open(&target).await?, command, out).await,
+        Command::Operator(command) => {
+            let target = Target::open(&target).await?;
+            let notices = target.database().map(|database| database.notices.clone());
+            let outcome = operate(target, command, out).await;
+            OptionFuture::from(notices.as_deref().map(Notices::flush)).await;
+            outcome
+        }
     }
 }
 
 async fn operate(target: Target, command: OperatorCommand, out: OutputFormat) -> Result<()> {
+    if let Some(database) =
+        target.database().filter(|_| !matches!(command, OperatorCommand::Apply { .. }))
+    {
+        database.ensure_tables()?;
+    }
     // A mistyped tenant must not look like an empty one.
-    if !matches!(command, OperatorCommand::Apply { .. } | OperatorCommand::Tenant(_)) {
+    if !matches!(
+        command,
+        OperatorCommand::Apply { .. } | OperatorCommand::Tenant(_) | OperatorCommand::Rekey
+    ) {
         target.operator.config().await?;
     }
     if command.writes() {
@@ -74,6 +98,7 @@ async fn operate(target: Target, command: OperatorCommand, out: OutputFormat) ->
         OperatorCommand::Tasks(command) => tasks::run(&target, command, out).await,
         OperatorCommand::Approvals(command) => approvals::run(&target, command, out).await,
         OperatorCommand::Doctor { peer, deep } => doctor::run(&target, peer, deep, out).await,
+        OperatorCommand::Rekey => rekey::run(&target, out).await,
         OperatorCommand::Console { port } => console::run(target, port, out).await,
     }
 }

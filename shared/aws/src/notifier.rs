@@ -11,7 +11,8 @@ use crate::{SdkConfig, call_failed};
 pub struct SnsNotifier {
     pub config: SdkConfig,
     pub topic_arn: String,
-    pub stack: String,
+    /// The command line with the options that choose this gateway.
+    pub command: String,
 }
 
 #[async_trait]
@@ -20,8 +21,8 @@ impl Notifier for SnsNotifier {
         // The request itself stays out of mailboxes.
         let message = format!(
             "Agent {} waits for approval {approval} on a task of peer {}.\n\n\
-             a2a-gateway --stack {} --tenant {} approvals list",
-            task.agent, task.owner.peer, self.stack, task.owner.tenant,
+             {} --tenant {} approvals list",
+            task.agent, task.owner.peer, self.command, task.owner.tenant,
         );
         let publish = aws_sdk_sns::Client::new(&self.config).publish().topic_arn(&self.topic_arn);
         let sent = publish.subject("a2a-gateway: an approval waits").message(message).send().await;

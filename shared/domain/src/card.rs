@@ -50,15 +50,22 @@ fn card(
             "inputModes": input_modes([agent]), "outputModes": ["text/plain"],
         })
     });
+    let interface = |url: &str, binding: &str, version: &str| json!({ "url": url, "protocolBinding": binding, "protocolVersion": version });
+    let mut interfaces =
+        vec![interface(&url, "JSONRPC", "1.0"), interface(&url, "HTTP+JSON", "1.0")];
+    if let Some(address) = &config.advertised_grpc {
+        let mut grpc = interface(address, "GRPC", "1.0");
+        if *scope != Scope::default() {
+            grpc["tenant"] = scope.as_grpc_tenant().into();
+        }
+        interfaces.push(grpc);
+    }
+    interfaces.push(interface(&url, "JSONRPC", "0.3"));
     Some(json!({
         "name": name,
         "description": description,
         "version": env!("CARGO_PKG_VERSION"),
-        "supportedInterfaces": [
-            { "url": url, "protocolBinding": "JSONRPC", "protocolVersion": "1.0" },
-            { "url": url, "protocolBinding": "HTTP+JSON", "protocolVersion": "1.0" },
-            { "url": url, "protocolBinding": "JSONRPC", "protocolVersion": "0.3" },
-        ],
+        "supportedInterfaces": interfaces,
         "capabilities": {
             "streaming": true, "pushNotifications": push, "extendedAgentCard": true,
             "extensions": [{

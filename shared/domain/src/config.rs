@@ -20,6 +20,9 @@ pub struct TenantConfig {
     pub name: String,
     pub description: String,
     pub advertised_url: Option<Url>,
+    /// `host:port`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub advertised_grpc: Option<String>,
     pub expose_agents: Vec<AgentId>,
     pub default_agent: Option<AgentId>,
     pub reply_timeout_ms: u64,
@@ -43,6 +46,7 @@ impl Default for TenantConfig {
             name: "a2a-gateway".to_owned(),
             description: "Agents that take tasks over A2A.".to_owned(),
             advertised_url: None,
+            advertised_grpc: None,
             expose_agents: Vec::new(),
             default_agent: None,
             reply_timeout_ms: 120_000,

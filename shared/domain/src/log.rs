@@ -113,6 +113,11 @@ impl Log {
         self.entries.len() as Seq
     }
 
+    /// Rises with every commit.
+    pub fn position(&self) -> u64 {
+        self.head.version + self.seq()
+    }
+
     /// The entries after number `seq`, each with its own number.
     pub fn after(&self, seq: Seq) -> impl DoubleEndedIterator<Item = (Seq, &Entry)> {
         let skipped = usize::try_from(seq).unwrap_or(usize::MAX);

@@ -29,6 +29,21 @@ impl Scope {
         Some((Self { tenant: tenant.unwrap_or_default(), agent }, path))
     }
 
+    /// gRPC has no path, so a request names its scope in `tenant`: `TENANT[/agents/ID]`.
+    pub fn as_grpc_tenant(&self) -> String {
+        let agent = self.agent.as_ref().map(|agent| format!("/agents/{agent}"));
+        format!("{}{}", self.tenant, agent.unwrap_or_default())
+    }
+
+    /// The reverse of [`Self::as_grpc_tenant`]. An empty one is the default tenant.
+    pub fn of_grpc_tenant(tenant: &str) -> Option<Self> {
+        if tenant.is_empty() {
+            return Some(Self::default());
+        }
+        let path = format!("/t/{tenant}/");
+        Self::split(&path).filter(|(_, rest)| *rest == "/").map(|(scope, _)| scope)
+    }
+
     /// The scope's own base URL, without a trailing slash, on a gateway that is at `origin`.
     pub fn base_url(&self, config: &TenantConfig, origin: &str) -> String {
         let root = config.advertised_url.as_ref().map_or(origin, |url| url.as_str());

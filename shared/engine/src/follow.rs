@@ -8,6 +8,7 @@ use domain::limits::WAKE_GRACE;
 use domain::{CancelOutcome, Entry, Head, Log, Seq, Time, WriteId};
 use protocol::{Error, ErrorKind};
 
+use crate::watch::TaskWatch;
 use crate::{AuthenticatedPeer, Engine, ServiceError, UpdateError};
 
 /// The shortest interval before the first output, when every millisecond is the reader's.
@@ -31,7 +32,7 @@ pub enum Interest {
     Outcome,
 }
 
-/// Polls a task's log, less often the longer it has been quiet.
+/// Polls a task's log, less often the longer it has been quiet. Notices take the place of polls.
 pub struct Follower<'a> {
     pub log: Log,
     engine: &'a Engine,
@@ -41,13 +42,15 @@ pub struct Follower<'a> {
     quiet_since: Time,
     shortest: Duration,
     woke_worker_at: Time,
+    watch: TaskWatch,
 }
 
 impl<'a> Follower<'a> {
     /// For a reader that has been waiting `since` then.
     pub fn new(engine: &'a Engine, log: Log, interest: Interest, since: Time) -> Self {
         let (shortest, woke_worker_at) = (BEFORE_OUTPUT, Time(0));
-        Self { log, engine, peer: None, interest, quiet_since: since, shortest, woke_worker_at }
+        let (quiet_since, watch) = (since, TaskWatch::new(engine, log.head.id));
+        Self { log, engine, peer: None, interest, quiet_since, shortest, woke_worker_at, watch }
     }
 
     pub(crate) fn for_peer(self, peer: &'a AuthenticatedPeer) -> Self {
@@ -63,10 +66,11 @@ impl<'a> Follower<'a> {
 
     async fn read_soon(&mut self) -> Result<(), ServiceError> {
         let quiet = self.engine.now() - self.quiet_since;
-        tokio::time::sleep(interval(quiet).max(self.shortest)).await;
+        _ = tokio::time::timeout(interval(quiet).max(self.shortest), self.watch.news(&self.log))
+            .await;
 
         let seen = self.log.entries.len();
-        self.engine.refresh(&mut self.log).await?;
+        self.watch.refresh(self.engine, &mut self.log).await?;
         let (now, news) = (self.engine.now(), &self.log.entries[seen..]);
         if self.interest == Interest::EachEntry && !news.is_empty() {
             self.quiet_since = now;
@@ -174,6 +178,8 @@ pub(crate) enum Interruption {
     Replaced,
     /// There is no room for the task's worker, and the reader may be what takes it up.
     NoWorker,
+    /// This process is to end, and the task goes on in another.
+    Stopping,
 }
 
 impl Interruption {
@@ -195,6 +201,7 @@ impl From<Interruption> for Error {
             Interruption::Store(_) => goes_on("The store cannot be read"),
             Interruption::Replaced => goes_on("A newer stream of this task took this one's place"),
             Interruption::NoWorker => goes_on("The gateway is too busy to keep this stream open"),
+            Interruption::Stopping => goes_on("This server is stopping"),
             Interruption::Token(ErrorKind::Unavailable) => {
                 goes_on("The gateway cannot read the secret that it checks the token against")
             }

@@ -16,6 +16,7 @@ pub mod control;
 mod create;
 mod error;
 mod follow;
+pub mod notices;
 pub mod operations;
 pub mod ports;
 mod queues;
@@ -24,9 +25,11 @@ pub mod store;
 mod sweep;
 mod tasks;
 mod update;
+mod watch;
 pub mod worker;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use domain::active::{PeerLimits, Room};
@@ -44,6 +47,7 @@ pub use crate::follow::{Follower, Interest};
 use crate::ports::table::ItemKey;
 use crate::ports::{Job, Ports};
 use crate::store::Store;
+pub use crate::sweep::SweepLimits;
 
 /// A peer is waiting, and the Python clients give up after 5 s.
 const RETRY_FOR: Duration = Duration::from_secs(3);
@@ -60,6 +64,8 @@ pub struct Engine {
     /// When this process woke a task, in which turn of its agent's queue.
     woken: Cache<(TaskId, u64), Time>,
     known_peers: auth::KnownPeers,
+    /// The [`Time`] of [`Self::stop`].
+    stopped_at: AtomicU64,
 }
 
 impl Engine {
@@ -73,7 +79,22 @@ impl Engine {
             rooms: Cache::default(),
             woken: Cache::default(),
             known_peers: Default::default(),
+            stopped_at: u64::MAX.into(),
         }
+    }
+
+    /// The process is to end. Within a second, workers hand over what another can take on. Readers
+    /// whose worker is elsewhere leave soon after.
+    pub fn stop(&self) {
+        self.stopped_at.fetch_min(self.now().0, Relaxed);
+    }
+
+    fn has_been_stopping_for(&self, span: Duration) -> bool {
+        self.now() >= Time(self.stopped_at.load(Relaxed)) + span
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopped_at.load(Relaxed) != u64::MAX
     }
 
     pub fn now(&self) -> Time {

@@ -12,16 +12,25 @@ use crate::store::{Overdue, due_shards};
 use crate::{Engine, ServiceError};
 
 const READS_AT_ONCE: usize = 8;
-/// After an outage, waking all that is overdue at once would take every slot of the account.
-const WAKES_PER_SECOND: usize = 20;
-/// A run may keep its worker for minutes. What is left after these waits for the next sweep.
-const RUNS_PER_SWEEP: usize = 200;
 const WAKE_FOR: Duration = Duration::from_secs(45);
 const LOOK_FOR: Duration = Duration::from_secs(20);
 
+/// How much of a backlog one sweep wakes.
+#[derive(Clone, Copy)]
+pub struct SweepLimits {
+    pub wakes_per_second: usize,
+    /// A run may keep its worker for minutes. What is left after these waits for the next sweep.
+    pub runs: usize,
+}
+
+impl SweepLimits {
+    /// After an outage, waking all that is overdue at once would take every slot of the account.
+    pub const LAMBDA: Self = Self { wakes_per_second: 20, runs: 200 };
+}
+
 impl Engine {
     /// Returns how many jobs were overdue. A read that fails does not hold up the others.
-    pub async fn sweep(&self) -> Result<usize, ServiceError> {
+    pub async fn sweep(&self, limits: SweepLimits) -> Result<usize, ServiceError> {
         let (began, mut failure) = (self.now(), None);
         let (mut jobs, mut queues) = (Vec::new(), BTreeMap::new());
         let shards = stream::iter(due_shards())
@@ -57,9 +66,9 @@ impl Engine {
         }
         let (runs, deliveries): (Vec<_>, Vec<_>) =
             jobs.into_iter().map(|(job, _)| job).partition(|job| matches!(job, Job::Run { .. }));
-        let mut jobs = runs.into_iter().take(RUNS_PER_SWEEP).chain(deliveries).peekable();
+        let mut jobs = runs.into_iter().take(limits.runs).chain(deliveries).peekable();
         loop {
-            self.wake_all(jobs.by_ref().take(WAKES_PER_SECOND).collect()).await;
+            self.wake_all(jobs.by_ref().take(limits.wakes_per_second).collect()).await;
             if jobs.peek().is_none() || self.now() >= began + WAKE_FOR {
                 return failure.map_or(Ok(count), Err);
             }

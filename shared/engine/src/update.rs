@@ -87,12 +87,16 @@ impl<'a> Update<'a> {
     ) -> Result<Option<Change>, ServiceError> {
         let change = Change::new(&log.head, &draft);
         let commit = self.engine.store.tasks.commit(log, draft, extra, &mut self.attempts);
-        let Err(mut error) = commit.await else { return Ok(Some(change)) };
+        let Err(mut error) = commit.await else {
+            self.engine.publish(log);
+            return Ok(Some(change));
+        };
         // A write that reports failure may have happened. Reading the task again tells.
         loop {
             self.retry.back_off(error).await?;
             match self.engine.refresh(log).await {
                 Ok(missed) => {
+                    self.engine.publish(log);
                     let has_happened =
                         missed.contains(&self.attempts.write) || change.is_claim_in(log);
                     return Ok(has_happened.then_some(change));
@@ -126,6 +130,12 @@ impl Engine {
             && let Err(error) = self.update(log, change).await
         {
             tracing::warn!(%error, "could not ask for a task's output as it is made");
+        }
+    }
+
+    fn publish(&self, log: &Log) {
+        if let Some(changes) = &self.ports.changes {
+            changes.publish(log.head.id, log.position());
         }
     }
 

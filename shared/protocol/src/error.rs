@@ -66,6 +66,16 @@ impl ErrorKind {
         self.row().1
     }
 
+    /// The name of the gRPC status.
+    pub const fn grpc_status(self) -> &'static str {
+        self.row().2
+    }
+
+    /// With [`Error::DOMAIN`], this is the error's `google.rpc.ErrorInfo`.
+    pub const fn reason(self) -> &'static str {
+        self.row().3
+    }
+
     /// JSON-RPC answers 200, except where clients and proxies act on the status.
     pub const fn json_rpc_status(self) -> u16 {
         if matches!(self.code(), -32000 | -32603) { self.http_status() } else { 200 }
@@ -89,6 +99,8 @@ pub struct Error {
 }
 
 impl Error {
+    pub const DOMAIN: &str = "a2a-protocol.org";
+
     /// A parameter that is wrong.
     pub fn invalid(field: &str, problem: impl fmt::Display) -> Self {
         let field = &field[..field.floor_char_boundary(MAX_MESSAGE_BYTES / 2)];
@@ -123,8 +135,8 @@ impl Error {
     fn details(&self) -> Value {
         json!([{
             "@type": "type.googleapis.com/google.rpc.ErrorInfo",
-            "reason": self.kind.row().3,
-            "domain": "a2a-protocol.org",
+            "reason": self.kind.reason(),
+            "domain": Self::DOMAIN,
         }])
     }
 }

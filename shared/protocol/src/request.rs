@@ -112,7 +112,7 @@ impl SendMessage {
 #[serde(default, rename_all = "camelCase", expecting = "a configuration object")]
 pub struct SendConfiguration {
     #[serde(alias = "return_immediately", deserialize_with = "lenient::or_default")]
-    return_immediately: bool,
+    pub return_immediately: bool,
     blocking: Option<bool>,
     #[serde(alias = "accepted_output_modes")]
     accepted_output_modes: serde_json::Value,

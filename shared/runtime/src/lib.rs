@@ -11,7 +11,7 @@ use engine::ports::{Clock, System};
 pub use environment::{Environment, warm_up};
 pub use lambda_runtime::Error;
 pub use logs::start_logs;
-pub use request::HttpRequest;
+pub use request::{Base, HttpRequest};
 pub use secrets_file::SecretsFile;
 
 /// When Lambda ends the invocation.

@@ -6,7 +6,7 @@ use http::{HeaderMap, Method};
 use lambda_http::RequestExt;
 use lambda_http::request::RequestContext;
 
-/// An HTTP request, from API Gateway or from the local host.
+/// An HTTP request, from API Gateway or from a server of our own.
 pub struct HttpRequest {
     pub method: Method,
     /// As sent, without the stage.
@@ -15,12 +15,19 @@ pub struct HttpRequest {
     pub query: Vec<(String, String)>,
     pub headers: HeaderMap,
     pub body: Bytes,
-    /// What stood in the URL before `path`: the stage, or a custom domain's base path.
-    pub prefix: String,
+    pub base: Base,
     /// For the logs.
     pub id: String,
     /// When the host cuts it off.
     pub deadline: Time,
+}
+
+/// What stood in the URL before a request's path.
+pub enum Base {
+    /// API Gateway's host, and then this: the stage, or a custom domain's base path.
+    Prefix(String),
+    /// All of it, without a trailing slash.
+    Url(String),
 }
 
 impl HttpRequest {
@@ -28,9 +35,13 @@ impl HttpRequest {
         self.headers.get(name)?.to_str().ok()
     }
 
-    /// The URL at which the caller reached the gateway. API Gateway speaks only HTTPS, and the
-    /// local hosts only HTTP on loopback.
+    /// The URL at which the caller reached the gateway. API Gateway speaks only HTTPS, and its
+    /// local stand-ins only HTTP on loopback.
     pub fn origin(&self) -> String {
+        let prefix = match &self.base {
+            Base::Url(url) => return url.clone(),
+            Base::Prefix(prefix) => prefix,
+        };
         let host = self.header("host").and_then(|host| host.parse::<http::uri::Authority>().ok());
         let host = host.as_ref().map_or("localhost", |host| host.as_str());
         let is_local =
@@ -38,7 +49,7 @@ impl HttpRequest {
         let is_secure = self
             .header("x-forwarded-proto")
             .map_or(!is_local, |proto| proto != "http" || !is_local);
-        format!("{}://{host}{}", if is_secure { "https" } else { "http" }, self.prefix)
+        format!("{}://{host}{prefix}", if is_secure { "https" } else { "http" })
     }
 }
 
@@ -81,7 +92,7 @@ impl From<lambda_http::Request> for HttpRequest {
             query,
             headers: parts.headers,
             body,
-            prefix,
+            base: Base::Prefix(prefix),
             id,
             deadline,
         }

@@ -1,86 +1,17 @@
-//! A test host of its own for each test, configured through the real command line.
+//! A gateway of its own for each test, configured through the real command line.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output, Stdio};
-use std::sync::Mutex;
+use std::process::Command;
+use std::sync::{Arc, Mutex};
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use aws::SecretsManager;
+use engine::ports::{SecretWriter, Secrets};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Mock, Peer, eventually, items, merged};
-
-const HOST: &str = env!("CARGO_BIN_EXE_test-host");
-
-/// A child with its output in a file. It is killed with all of its own children.
-pub(crate) struct Process {
-    child: Child,
-    log: PathBuf,
-}
-
-impl Process {
-    pub(crate) fn spawn(command: &mut Command, log: PathBuf) -> Self {
-        let file = File::create(&log).unwrap();
-        let child = command
-            .stdout(file.try_clone().unwrap())
-            .stderr(file)
-            .process_group(0)
-            .spawn()
-            .unwrap();
-        Self { child, log }
-    }
-
-    pub(crate) fn log(&self) -> String {
-        std::fs::read_to_string(&self.log).unwrap()
-    }
-
-    pub(crate) async fn line_with(&self, wanted: &str) -> String {
-        let find = async || {
-            self.log()
-                .split_inclusive('\n')
-                .find(|it| it.contains(wanted) && it.ends_with('\n'))
-                .map(|it| it.trim().to_owned())
-        };
-        eventually(wanted, find).await
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
-        _ = self.child.wait();
-        if std::thread::panicking() {
-            let log = self.log();
-            eprintln!("{}", &log[log.ceil_char_boundary(log.len().saturating_sub(3000))..]);
-        }
-    }
-}
-
-/// The command line in `folder`, with no AWS to reach.
-pub(crate) fn cli(folder: &Path) -> Command {
-    let mut command = Command::new(Path::new(HOST).with_file_name("a2a-gateway"));
-    command.current_dir(folder).stdin(Stdio::null()).env_clear().envs([
-        ("AWS_ENDPOINT_URL", "http://127.0.0.1:9"),
-        ("AWS_REGION", "us-east-1"),
-        ("AWS_ACCESS_KEY_ID", "test"),
-        ("AWS_SECRET_ACCESS_KEY", "test"),
-        ("AWS_EC2_METADATA_DISABLED", "true"),
-        ("USER", "op"),
-    ]);
-    command
-}
-
-/// What a command printed, or if it failed, its complaint.
-pub(crate) fn stdout(Output { status, stdout, stderr }: Output) -> Result<String, String> {
-    if status.success() {
-        Ok(String::from_utf8(stdout).unwrap())
-    } else {
-        Err(String::from_utf8(stderr).unwrap())
-    }
-}
+use super::process::HOST;
+use super::servers::{Servers, on_database};
+use super::{Mock, Peer, Process, cli, eventually, items, merged, stdout};
 
 pub(crate) struct Gateway {
     pub(crate) process: Process,
@@ -89,6 +20,8 @@ pub(crate) struct Gateway {
     pub(crate) url: String,
     pub(crate) aws: String,
     pub(crate) http: reqwest::Client,
+    /// Set if `serve` runs it. The test host is then only its AWS, for `lambda` agents and notices.
+    pub(crate) servers: Option<Arc<Servers>>,
     tokens: Mutex<BTreeMap<(String, String), String>>,
 }
 
@@ -103,8 +36,16 @@ impl Gateway {
         );
         let banner: Value = serde_json::from_str(&process.line_with("\"stack\"").await).unwrap();
         let [url, aws] = ["url", "aws"].map(|key| banner[key].as_str().unwrap().to_owned());
-        let http = reqwest::Client::builder().no_proxy().build().unwrap();
-        Self { process, folder, mock, url, aws, http, tokens: Mutex::default() }
+        let mut http = reqwest::Client::builder().no_proxy();
+        let mut servers = None;
+        if std::env::var_os("TEST_POSTGRES").is_some() {
+            servers = Some(Servers::start(folder.path(), &aws, options).await);
+            // Each request then finds the servers that are current.
+            http = http.pool_max_idle_per_host(0);
+        }
+        let (url, http) =
+            (servers.as_ref().map_or(url, |it| it.url.clone()), http.build().unwrap());
+        Self { process, folder, mock, url, aws, http, servers, tokens: Mutex::default() }
     }
 
     /// [`Self::usual`] with `settings` over it.
@@ -161,7 +102,11 @@ impl Gateway {
 
     pub(crate) fn command(&self, arguments: &[&str]) -> Command {
         let mut command = cli(self.folder.path());
-        command.env("AWS_ENDPOINT_URL", &self.aws).args(["--stack", "test"]).args(arguments);
+        match &self.servers {
+            Some(servers) => on_database(&mut command, &servers.database_url),
+            None => command.args(["--stack", "test"]),
+        };
+        command.env("AWS_ENDPOINT_URL", &self.aws).args(arguments);
         command
     }
 
@@ -220,6 +165,9 @@ impl Gateway {
     }
 
     pub(crate) async fn order(&self, what: &str, body: Value) {
+        if let Some(servers) = &self.servers {
+            return servers.order(what, body).await;
+        }
         self.http
             .post(format!("{}/_host/{what}", self.aws))
             .json(&body)
@@ -243,8 +191,43 @@ impl Gateway {
         response.error_for_status().unwrap().json().await.unwrap()
     }
 
-    /// The stored items whose partition key starts with `prefix`.
+    fn secrets_manager(&self) -> SecretsManager {
+        SecretsManager::new(&aws::emulator_config(&self.aws, "test"), "test")
+    }
+
+    pub(crate) async fn has_secret(&self, name: &str) -> bool {
+        match &self.servers {
+            Some(servers) => Secrets::get(&servers.database, name).await,
+            None => self.secrets_manager().get(name).await,
+        }
+        .unwrap()
+        .is_some()
+    }
+
+    /// Behind the gateway's back.
+    pub(crate) async fn put_secret(&self, name: &str, value: &str) {
+        match &self.servers {
+            Some(servers) => servers.database.put(name, value).await,
+            None => self.secrets_manager().put(name, value).await,
+        }
+        .unwrap()
+    }
+
+    /// Replaces the body of one of [`Self::stored`].
+    pub(crate) async fn put_body(&self, mut item: Value, body: String) {
+        if let Some(servers) = &self.servers {
+            return servers.put_body(&item, body).await;
+        }
+        item["body"]["S"] = json!(body);
+        self.aws_call("DynamoDB_20120810.PutItem", json!({ "TableName": "test", "Item": item }))
+            .await;
+    }
+
+    /// The stored items whose partition key starts with `prefix`, in DynamoDB's form.
     pub(crate) async fn stored(&self, prefix: &str) -> Vec<Value> {
+        if let Some(servers) = &self.servers {
+            return servers.stored(prefix).await;
+        }
         let (mut found, mut scan) = (Vec::new(), json!({ "TableName": "test" }));
         loop {
             let page = self.aws_call("DynamoDB_20120810.Scan", scan.clone()).await;
@@ -252,6 +235,14 @@ impl Gateway {
             found.extend(items(&page["Items"]).iter().filter(is_wanted).cloned());
             let Some(last) = page.get("LastEvaluatedKey") else { return found };
             scan["ExclusiveStartKey"] = last.clone();
+        }
+    }
+
+    /// By the metrics.
+    pub(crate) async fn failed_tasks(&self) -> u64 {
+        match &self.servers {
+            Some(servers) => servers.metric("tasks_failed_total").await,
+            None => self.process.log().matches(r#""TasksFailed":1"#).count() as u64,
         }
     }
 
@@ -272,17 +263,21 @@ impl Gateway {
 
     /// The most memory that any instance has had, in MiB.
     pub(crate) async fn peak_memory(&self) -> u64 {
-        let peak = |instance: &Value| {
-            let status =
-                std::fs::read_to_string(format!("/proc/{}/status", instance["pid"])).ok()?;
+        let peak = |pid: u64| {
+            let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
             status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()
         };
-        let instances = self.record("instances").await;
+        let pids = match &self.servers {
+            Some(servers) => servers.pids().await,
+            None => {
+                self.record("instances").await.iter().filter_map(|it| it["pid"].as_u64()).collect()
+            }
+        };
         assert!(
             self.record("invocations").await.iter().all(|it| it["ok"] == true),
             "an instance has died"
         );
-        instances.iter().map(|it| peak(it).expect("it is alive")).max().expect("one is alive")
+        pids.into_iter().map(|it| peak(it).expect("it is alive")).max().expect("one is alive")
             / 1024
     }
 }

@@ -3,15 +3,19 @@ mod gateway;
 mod mock;
 mod peer;
 mod playback;
+mod process;
+mod servers;
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-pub(crate) use self::gateway::{Gateway, Process, cli, stdout};
+pub(crate) use self::gateway::Gateway;
 pub(crate) use self::mock::{Mock, SECRET, WORDS};
 pub(crate) use self::peer::{Events, Peer};
 pub(crate) use self::playback::{CUT, Playback, Reply, Request, STALL, sse};
+pub(crate) use self::process::{Process, cli, stdout};
+pub(crate) use self::servers::{Server, on_database};
 
 /// The first `Some`. The limit only keeps a failure from hanging.
 pub(crate) async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {

@@ -7,6 +7,7 @@ use anyhow::Result;
 use domain::PeerName;
 use domain::text::list;
 use domain::token::Token;
+use engine::control::{ControlError, DesiredTenant, Plan};
 use serde::Serialize;
 
 use crate::target::Target;
@@ -28,7 +29,10 @@ pub(crate) async fn run(
     out: OutputFormat,
 ) -> Result<()> {
     let desired = target.load_config(file)?;
-    let plan = target.operator.plan(desired).await?;
+    if let Some(database) = target.database().filter(|_| !dry_run) {
+        database.store.migrate().await?;
+    }
+    let mut plan = target.operator.plan(desired.clone()).await?;
     if !plan.replaced.is_empty() {
         terminal::note(format!(
             "Tasks that have not yet started on {} will fail. Runs go on.",
@@ -39,14 +43,15 @@ pub(crate) async fn run(
         let (removals, tenant) = (list(&plan.removals), &target.operator.tenant);
         terminal::confirm(&format!("removes from the tenant {tenant}: {removals}"), "yes")?;
     }
-    let tokens = if dry_run { BTreeMap::new() } else { target.operator.apply(&plan).await? };
+    let tokens = if dry_run { BTreeMap::new() } else { store(&target, &mut plan, desired).await? };
+    let followers = if target.has_functions() { "functions" } else { "servers" };
     let applied = Applied { url: target.base_url(&plan.config), changes: plan.changes, tokens };
     out.show(&applied, |applied| {
         let mut lines = applied.changes.clone();
         lines.push(match (lines.is_empty(), dry_run) {
             (true, _) => "Nothing changes.".to_owned(),
             (false, true) => "Nothing was applied.".to_owned(),
-            (false, false) => "Applied. The functions follow within 30 s.".to_owned(),
+            (false, false) => format!("Applied. The {followers} follow within 30 s."),
         });
         lines.push(format!("\nBase URL: {}", applied.url));
         lines.extend(
@@ -60,6 +65,21 @@ pub(crate) async fn run(
         lines.join("\n")
     });
     Ok(())
+}
+
+/// Servers that start together may each apply the same file, and none of them should fail for it.
+async fn store(
+    target: &Target,
+    plan: &mut Plan,
+    desired: DesiredTenant,
+) -> Result<BTreeMap<PeerName, Token>> {
+    match target.operator.apply(plan).await {
+        Err(refusal @ ControlError::Refused(_)) => {
+            *plan = target.operator.plan(desired).await?;
+            if plan.changes.is_empty() { Ok(BTreeMap::new()) } else { Err(refusal.into()) }
+        }
+        applied => Ok(applied?),
+    }
 }
 
 pub(crate) fn curl_line(base_url: &str, token: Option<&Token>) -> String {

@@ -32,8 +32,8 @@ pub(crate) fn load_checked(file: &Path, deployment: &Deployment) -> Result<Desir
     Ok(desired)
 }
 
-pub(crate) fn check(file: &Path, out: OutputFormat) -> Result<()> {
-    let desired = load_checked(file, &Deployment::local())?;
+pub(crate) fn check(file: &Path, deployment: &Deployment, out: OutputFormat) -> Result<()> {
+    let desired = load_checked(file, deployment)?;
     let peers: std::collections::BTreeMap<_, _> =
         desired.peers.iter().map(|(name, peer)| (name, &peer.settings)).collect();
     let mut checked = json!({ "settings": desired.config, "peers": peers });

@@ -4,6 +4,7 @@ pub(crate) mod doctor;
 pub(crate) mod files;
 pub(crate) mod peers;
 pub(crate) mod preflight;
+pub(crate) mod rekey;
 pub(crate) mod send;
 pub(crate) mod tasks;
 pub(crate) mod tenants;

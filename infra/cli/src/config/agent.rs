@@ -272,10 +272,11 @@ fn backend(
 /// A run that no other worker can rejoin has to fit in one invocation.
 fn timeout(agent: &Agent, given: Option<u64>, deployment: &Deployment) -> Result<u64> {
     let given = within("timeoutMs", given, 1000..=THIRTY_DAYS_MS)?;
-    if agent.backend.abilities().rejoins {
+    let Some(seconds) =
+        deployment.worker_timeout_seconds.filter(|_| !agent.backend.abilities().rejoins)
+    else {
         return Ok(given.unwrap_or(agent.timeout_ms));
-    }
-    let seconds = deployment.worker_timeout_seconds;
+    };
     let longest =
         (seconds * 1000).saturating_sub(2 * HANDOVER_MARGIN.as_millis() as u64).max(seconds * 500);
     ensure!(

@@ -32,6 +32,8 @@ pub(super) struct ConfigFile {
     /// The base URL that the card names. Unset: the one that the card was fetched from.
     #[schemars(with = "Option<String>")]
     pub(super) advertised_url: Option<Url>,
+    /// The `host:port` at which peers reach `serve --grpc`. Unset: gRPC is not on the card.
+    pub(super) advertised_grpc: Option<String>,
     /// The agents on the public card. Unset or empty: the default agent only.
     #[schemars(with = "Vec<String>")]
     pub(super) expose_agents: Vec<AgentId>,

@@ -12,6 +12,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use engine::control::DesiredTenant;
 
+pub(crate) use self::resolver::check_base_url;
 use crate::target::Deployment;
 use crate::terminal;
 
@@ -33,13 +34,22 @@ pub(crate) fn parse(source: &str, deployment: &Deployment) -> Result<DesiredTena
 }
 
 impl Deployment {
-    /// This process standing in for the worker function, with the template's default timeout.
-    pub(crate) fn local() -> Self {
+    /// `serve` or `dev`, whose backends have the defaults in this command's environment.
+    pub(crate) fn self_hosted() -> Self {
         let variables = std::env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
-        let environment = variables.filter(|(name, _)| name.starts_with("A2A_")).collect();
-        Self { environment, worker_timeout_seconds: 900, on_aws: false }
+        // The gateway's own variables are the template's, or secrets.
+        let is_default = |name: &str| name.starts_with("A2A_") && !name.starts_with("A2A_GATEWAY_");
+        Self {
+            environment: variables.filter(|(name, _)| is_default(name)).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// This process standing in for the worker function, with the template's default timeout.
+    pub(crate) fn local() -> Self {
+        Self { worker_timeout_seconds: Some(900), ..Self::self_hosted() }
     }
 
     /// A worker that is yet to be deployed. Its environment may give any backend a URL and a model.

@@ -44,6 +44,17 @@ impl Resolver<'_> {
     }
 }
 
+/// For the gateway's own URL.
+pub(crate) fn check_base_url(url: &Url) -> Result<()> {
+    check_plain_url(url)?;
+    ensure!(url.query().is_none() && url.fragment().is_none(), "a base URL has no ? or #");
+    ensure!(
+        !url.path().trim_end_matches('/').ends_with("/a2a/v1"),
+        "leave out /a2a/v1, which is added"
+    );
+    Ok(())
+}
+
 pub(super) fn check_plain_url(url: &Url) -> Result<()> {
     ensure!(matches!(url.scheme(), "http" | "https"), "expected a URL that starts with https://");
     ensure!(

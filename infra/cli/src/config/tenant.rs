@@ -16,7 +16,7 @@ use url::Url;
 
 use super::agent;
 use super::file::{self, ConfigFile};
-use super::resolver::{Resolver, check_plain_url, within};
+use super::resolver::{Resolver, check_base_url, within};
 use crate::target::Deployment;
 
 const ACTIVE_TASKS: RangeInclusive<u64> = 1..=100_000;
@@ -107,15 +107,7 @@ fn settings(file: &ConfigFile, deployment: &Deployment) -> Result<TenantConfig> 
     }
     ensure!(file.name.as_ref().is_none_or(|name| !name.trim().is_empty()), "name: it is empty");
     if let Some(url) = &file.advertised_url {
-        check_plain_url(url).context("advertisedUrl")?;
-        ensure!(
-            url.query().is_none() && url.fragment().is_none(),
-            "advertisedUrl: a base URL has no ? or #"
-        );
-        ensure!(
-            !url.path().trim_end_matches('/').ends_with("/a2a/v1"),
-            "advertisedUrl: leave out /a2a/v1, which is added"
-        );
+        check_base_url(url).context("advertisedUrl")?;
         ensure!(
             !(is_loopback(url) && deployment.on_aws),
             "advertisedUrl: peers cannot reach a loopback address"
@@ -125,7 +117,21 @@ fn settings(file: &ConfigFile, deployment: &Deployment) -> Result<TenantConfig> 
             "advertisedUrl: peers would send their tokens over plain HTTP; use https"
         );
     }
+    if let Some(address) = &file.advertised_grpc {
+        let parsed = address.parse::<http::uri::Authority>().ok();
+        ensure!(
+            parsed.is_some_and(|it| it.port().is_some()
+                && !it.host().is_empty()
+                && !address.contains('@')),
+            "advertisedGrpc: expected host:port, such as gateway.example.com:8788"
+        );
+        ensure!(
+            !deployment.on_aws,
+            "advertisedGrpc: API Gateway cannot carry gRPC; only `serve` has it"
+        );
+    }
     Ok(TenantConfig {
+        advertised_grpc: file.advertised_grpc.clone(),
         enabled: file.enabled.unwrap_or(true),
         name: file.name.clone().unwrap_or(config.name),
         description: file.description.clone().unwrap_or(config.description),

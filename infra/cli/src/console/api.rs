@@ -72,7 +72,7 @@ async fn overview(State(console): ConsoleState) -> ApiResult<Value> {
     });
     let agents: Value = agents.collect();
     Ok(Json(json!({
-        "target": target.stack, "tenant": target.operator.tenant, "url": target.base_url(&config),
+        "target": target.name(), "tenant": target.operator.tenant, "url": target.base_url(&config),
         "peers": views::peers(&target.operator).await?, "agents": agents,
     })))
 }

@@ -1,4 +1,4 @@
-//! The operator's web page. It acts with the operator's AWS credentials, so it lets in only a
+//! The operator's web page. It acts with the operator's credentials, so it lets in only a
 //! browser on this machine that has this launch's secret.
 
 mod api;
@@ -38,7 +38,7 @@ struct Access {
 }
 
 pub(crate) async fn run(target: Target, port: u16, out: OutputFormat) -> Result<()> {
-    let listener = dev::listen(port).await?;
+    let listener = dev::listen(port)?;
     let port = listener.local_addr()?.port();
     let secret =
         format!("{:032x}{:032x}", target.operator.engine.random(), target.operator.engine.random());

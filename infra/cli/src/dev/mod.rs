@@ -1,7 +1,5 @@
-//! `a2a-gateway dev`: every function's code in one process, on an embedded DynamoDB.
+//! `a2a-gateway dev`: the [`Host`] on an embedded DynamoDB.
 
-mod functions;
-mod local_worker;
 mod services;
 
 use std::fs::{DirBuilder, File};
@@ -12,97 +10,115 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use aws::Dynamo;
-use backends::HttpWebhookClient;
-use engine::Engine;
 use engine::ports::table::FORMAT;
-use engine::ports::{Random, System, Unused, WorkerPorts};
-use engine::worker::Worker;
+use engine::ports::{Random, System, Unused};
 use local_dynamo::Database;
 use runtime::SecretsFile;
 use tokio::net::TcpListener;
 
-use self::local_worker::LocalWorker;
-use self::services::{Services, Workers};
-use crate::args::{Dev, TargetArgs};
+use self::services::{Functions, Services};
+use crate::args::{DATABASE_VARIABLE, Dev, TargetArgs};
 use crate::commands::apply;
 use crate::config;
+use crate::host::{self, Host, HostOptions, MAX_CONNECTIONS, PublicUrl, Service, StopSignals};
 use crate::target::{self, DEV_STACK, Deployment, DevAccess, Target};
 use crate::terminal;
 
-/// Locally a sweep is free, and a restart should pick its tasks up soon.
-const SWEEP_EVERY: Duration = Duration::from_secs(10);
+const DELETE_EXPIRED_EVERY: Duration = Duration::from_secs(10);
 
 pub(crate) async fn run(args: &TargetArgs, options: &Dev) -> Result<()> {
     ensure!(args.stack.is_none(), "`dev` runs locally; leave out --stack");
+    ensure!(args.database.is_none(), "`dev` has a store of its own; for --database, use `serve`");
     let folder = args.data_dir();
     let _lock = lock_folder(&folder)?;
     runtime::start_logs(std::io::stderr);
 
-    let public = match options.functions_at {
-        Some(_) => None,
-        None => Some(listen(options.port).await?),
-    };
-    let url = match &public {
-        Some(listener) => format!("http://{}/", listener.local_addr()?),
-        None => options.functions_at.iter().map(ToString::to_string).collect(),
-    };
-    let private = listen(0).await?;
+    let private = listen(0)?;
     let access = DevAccess {
         endpoint: format!("http://{}", private.local_addr()?),
         key: format!("{:032X}", System.bits()),
     };
-    let mut ports = target::ports(&access.aws(), DEV_STACK, Arc::new(DevAccess::secrets(&folder)));
-
-    let database = open_database(&folder.join("tasks.db"))?;
-    let workers = match &options.functions_at {
-        Some(url) => Workers::Watched(url.clone()),
+    let mut listeners = Vec::new();
+    let (functions, deployment) = match &options.functions_at {
+        Some(url) => {
+            (Functions::Watched(url.clone()), Deployment::local().at(url.to_string(), FORMAT))
+        }
         None => {
-            let worker_ports = WorkerPorts {
-                backends: Arc::new(target::local_backends()?),
-                webhooks: Arc::new(HttpWebhookClient::default()),
-                notifier: Arc::new(Unused),
-            };
-            let worker = LocalWorker(Worker::new(ports.clone(), worker_ports).into());
-            ports.invoker = Arc::new(worker.clone());
-            Workers::Here(worker)
+            listeners.push((listen(options.port)?, Service::Http));
+            listeners
+                .extend(options.grpc_port.map(listen).transpose()?.map(|it| (it, Service::Grpc)));
+            let own = format!("http://{}", listeners[0].0.local_addr()?);
+            let deployment = Deployment::self_hosted().at(format!("{own}/"), FORMAT);
+            (Functions::Here(local_host(own, &access, &folder)?), deployment)
         }
     };
-    let mut deployment = Deployment::local();
-    deployment.environment.insert("A2A_GATEWAY_URL".to_owned(), url);
-    deployment.environment.insert("A2A_GATEWAY_FORMAT".to_owned(), FORMAT.to_string());
-    let services =
-        Services { database: database.clone(), key: access.key.clone(), workers, deployment };
+    let database = open_database(&folder.join("tasks.db"))?;
+    let services = Services {
+        database: database.clone(),
+        key: access.key.clone(),
+        functions: functions.clone(),
+        deployment,
+    };
     tokio::spawn(serve(private, services.router()));
     Dynamo::new(&access.aws(), DEV_STACK).create_table().await?;
     SecretsFile::write_private(&DevAccess::file(&folder), &serde_json::to_vec(&access)?)?;
 
-    let mut target = Target::open(args).await?;
+    let mut target =
+        Target::open(&TargetArgs { data_dir: Some(folder.clone()), ..args.clone() }).await?;
     configure(&mut target, options.config.as_deref()).await?;
-    match public {
-        Some(listener) => {
-            drop(tokio::spawn(serve(listener, functions::router(Engine::new(ports).into()))))
+    let mut signals = StopSignals::new()?;
+    match &functions {
+        Functions::Here(host) => {
+            listeners.into_iter().for_each(|(it, service)| host.listen(it, service))
         }
-        None => write_functions_env(&folder, &access)?,
+        Functions::Watched(_) => write_functions_env(&folder, &access)?,
+    }
+    if args.database().is_some() {
+        terminal::note(format!(
+            "{DATABASE_VARIABLE} is set, so other commands come here only with --data-dir {}.",
+            folder.display()
+        ));
     }
     greet(&target).await?;
 
-    let housekeeping = async {
+    let delete_expired = async {
         loop {
-            if let Err(error) = target.operator.engine.sweep().await {
-                tracing::error!(%error, "the sweep failed");
-            }
-            tokio::time::sleep(SWEEP_EVERY).await;
+            tokio::time::sleep(DELETE_EXPIRED_EVERY).await;
             tokio::task::block_in_place(|| database.sweep_ttl())?;
         }
     };
+    let until_stopped = async {
+        match &functions {
+            Functions::Here(host) => return host.run(signals).await,
+            Functions::Watched(_) => tokio::select! {
+                () = host::sweep_forever(&target.operator.engine) => {}
+                () = signals.next() => {}
+            },
+        }
+        Ok(())
+    };
     tokio::select! {
-        stopped = tokio::signal::ctrl_c() => Ok(stopped?),
-        failed = housekeeping => failed,
+        stopped = until_stopped => stopped,
+        failed = delete_expired => failed,
     }
 }
 
-pub(crate) async fn listen(port: u16) -> Result<TcpListener> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
+fn local_host(own: String, access: &DevAccess, folder: &Path) -> Result<Arc<Host>> {
+    let options = HostOptions {
+        url: PublicUrl { own, is_given: false, allows_http: false },
+        certificate: None,
+        max_connections: MAX_CONNECTIONS,
+        notifier: Arc::new(Unused),
+        successor: None,
+    };
+    Host::new(
+        target::ports(&access.aws(), DEV_STACK, Arc::new(DevAccess::secrets(folder))),
+        options,
+    )
+}
+
+pub(crate) fn listen(port: u16) -> Result<TcpListener> {
+    let listener = host::bind((Ipv4Addr::LOCALHOST, port).into());
     listener.with_context(|| format!("cannot listen on port {port}; choose another with --port"))
 }
 

@@ -17,20 +17,23 @@ use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 use url::Url;
 
-use super::functions::PAYLOAD_BYTES;
-use super::local_worker::LocalWorker;
+use crate::host::Host;
 use crate::target::Deployment;
+
+/// Lambda's own limit.
+const PAYLOAD_BYTES: usize = 6 << 20;
 
 pub(super) struct Services {
     pub(super) database: Database,
     /// The access key id that a caller must sign with. It keeps out other users and web pages.
     pub(super) key: String,
-    pub(super) workers: Workers,
+    pub(super) functions: Functions,
     pub(super) deployment: Deployment,
 }
 
-pub(super) enum Workers {
-    Here(LocalWorker),
+#[derive(Clone)]
+pub(super) enum Functions {
+    Here(Arc<Host>),
     /// Under `cargo lambda watch`, whose own async invoke blocks until the worker is done.
     Watched(Url),
 }
@@ -51,12 +54,12 @@ impl Services {
     }
 
     async fn run_worker(&self, payload: Bytes) -> Result<Bytes> {
-        match &self.workers {
-            Workers::Here(worker) => {
+        match &self.functions {
+            Functions::Here(host) => {
                 let job = serde_json::from_slice(&payload)?;
-                Ok(serde_json::to_vec(&worker.run(job, Reporter::default()).await?)?.into())
+                Ok(serde_json::to_vec(&host.workers.run(job, Reporter::default()).await?)?.into())
             }
-            Workers::Watched(url) => {
+            Functions::Watched(url) => {
                 let invoke = reqwest::Client::builder()
                     .no_proxy()
                     .build()?
@@ -93,13 +96,20 @@ async fn dynamodb(State(services): ServicesState, headers: HeaderMap, body: Byte
 }
 
 async fn invoke(State(services): ServicesState, headers: HeaderMap, payload: Bytes) -> Response {
+    let is_async = headers.get("x-amz-invocation-type").is_some_and(|kind| kind == "Event");
+    if let (true, Functions::Here(host), Ok(job)) =
+        (is_async, &services.functions, serde_json::from_slice(&payload))
+    {
+        _ = host.engine.ports.invoker.invoke(&job).await;
+        return StatusCode::ACCEPTED.into_response();
+    }
     let run = tokio::spawn(async move {
         services
             .run_worker(payload)
             .await
             .inspect_err(|error| tracing::error!(%error, "the worker failed"))
     });
-    if headers.get("x-amz-invocation-type").is_some_and(|kind| kind == "Event") {
+    if is_async {
         return StatusCode::ACCEPTED.into_response();
     }
     match run.await {

@@ -194,6 +194,11 @@ fn owed(head: &Head, worker: &WorkerState<'_>, now: Time) -> Option<Step> {
         }
 
         _ if is_out_of_time => Step::HandOver,
+        (_, connection)
+            if worker.host_is_stopping && (connection == Closed || worker.abilities.rejoins) =>
+        {
+            Step::HandOver
+        }
         (Phase::Ready(_), _) if now >= worker.last_call_at => Step::HandOver,
 
         (Phase::Stopping, Stopping { since }) if now >= since + STOP_TIMEOUT => {

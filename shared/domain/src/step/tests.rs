@@ -151,6 +151,24 @@ fn a_woken_worker_claims_only_a_task_that_needs_it() {
 }
 
 #[test]
+fn a_worker_whose_host_stops_hands_over_only_what_another_can_take_on() {
+    let (hermes, echo) = (&hermes(), &echo());
+    for (case, agent, log, hands_over) in [
+        ("the run has an id", hermes, running(), true),
+        ("an approval waits", hermes, approving(), true),
+        ("the id is yet to come", hermes, calling(), false),
+        ("the run is its connection", echo, calling(), false),
+        ("it has an id, but cannot be rejoined", echo, running(), false),
+    ] {
+        let mut worker = worker(agent, &log, FOLLOWING, 900);
+        worker.host_is_stopping = true;
+        let expected =
+            if hands_over { Step::HandOver } else { Step::Listen { until: worker.refresh_at } };
+        assert_eq!(next_step(&log, &worker, None, at(0)), expected, "{case}");
+    }
+}
+
+#[test]
 fn each_phase_owes_its_step() {
     let listen = |now| Step::Listen { until: at(now) + worker::REFRESH_EVERY };
     let too_slow = || fail_and_stop("The agent did not finish in time.");

@@ -63,6 +63,8 @@ pub struct WorkerState<'a> {
     pub connection: Connection,
     /// It has renewed the lease, and not listened to the backend since.
     pub has_just_renewed: bool,
+    /// Its process is to end as soon as that fails no task.
+    pub host_is_stopping: bool,
     pub output: Buffer,
     pub session: Session,
     /// Set between [`super::Step::ReadPeer`] and the pause that it was read for.
@@ -97,6 +99,7 @@ impl<'a> WorkerState<'a> {
             extended_lease: None,
             connection: Connection::Closed,
             has_just_renewed: false,
+            host_is_stopping: false,
             output: Buffer::default(),
             session: Session::default(),
             peer_may_approve: None,
@@ -152,6 +155,11 @@ impl<'a> WorkerState<'a> {
         self.refresh_at = now + (now - self.claimed_at).clamp(FIRST_REFRESH, REFRESH_EVERY);
     }
 
+    /// Its copy of the task is known to be out of date.
+    pub fn learned_of_change(&mut self) {
+        self.refresh_at = Time(0);
+    }
+
     /// An event has arrived from the backend.
     pub fn heard(&mut self, now: Time) {
         if self.output.is_empty() {
@@ -197,7 +205,7 @@ impl<'a> WorkerState<'a> {
 
     /// Whether to wait out a retry's delay in this invocation.
     pub fn may_sleep(&self, delay: Duration, now: Time) -> bool {
-        delay <= LONGEST_SLEEP && now + delay < self.leave_at
+        delay <= LONGEST_SLEEP && now + delay < self.leave_at && !self.host_is_stopping
     }
 
     pub(super) fn renew_at(head: &Head) -> Time {

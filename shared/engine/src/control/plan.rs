@@ -15,6 +15,7 @@ use crate::ports::key_secret;
 use crate::store::Lock;
 
 /// What a config file asks for, checked and with its defaults filled in.
+#[derive(Clone)]
 pub struct DesiredTenant {
     /// The only tenant that it may be applied to, if it names one.
     pub name: Option<Tenant>,
@@ -24,6 +25,7 @@ pub struct DesiredTenant {
     pub keys: BTreeMap<String, Token>,
 }
 
+#[derive(Clone)]
 pub struct DesiredPeer {
     pub settings: PeerSettings,
     /// Unset if the gateway is to issue one.

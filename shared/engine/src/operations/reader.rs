@@ -17,6 +17,8 @@ use crate::{Follower, Interest};
 
 /// The longest that a reader goes without a look at its token and its slot.
 const LONGEST_STEP: Duration = Duration::from_secs(1);
+/// How long a process that is stopping waits for a task that it does not run.
+const STOP_GRACE: Duration = Duration::from_secs(5);
 
 /// It must be closed.
 pub(super) struct Reader<'a> {
@@ -59,6 +61,9 @@ impl<'a> Reader<'a> {
         let now = self.request.engine.now();
         if now >= deadline {
             return Err(Interruption::Deadline);
+        }
+        if self.worker.is_none() && self.request.engine.has_been_stopping_for(STOP_GRACE) {
+            return Err(Interruption::Stopping);
         }
         if self.worker.is_none() && now >= self.look_at {
             self.call_overdue_worker(deadline).await?;

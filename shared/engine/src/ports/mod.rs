@@ -3,6 +3,7 @@
 //! The crates `aws` and `backends` have the real ones. The simulation has its own, with faults.
 
 mod backend;
+mod changes;
 mod invoker;
 pub mod table;
 
@@ -18,6 +19,7 @@ use protocol::{Dialect, Json, PushConfig};
 pub use self::backend::{
     Backend, Backends, Caller, Credentials, Decided, Resumption, RunEvents, Turn,
 };
+pub use self::changes::{Changes, Watch};
 pub use self::invoker::{CallError, Invoker, Job, JustCreated, Report, Reports};
 pub use self::table::Table;
 use crate::ServiceError;
@@ -28,6 +30,8 @@ pub struct Ports {
     pub table: Arc<dyn Table>,
     pub secrets: Arc<dyn Secrets>,
     pub invoker: Arc<dyn Invoker>,
+    /// Without it, whoever follows a task polls.
+    pub changes: Option<Arc<dyn Changes>>,
     pub metrics: Arc<dyn Metrics>,
     pub clock: Arc<dyn Clock>,
     pub random: Arc<dyn Random>,
@@ -202,6 +206,7 @@ impl Ports {
             table,
             secrets: unused.clone(),
             invoker: unused.clone(),
+            changes: None,
             metrics: unused,
             clock: system.clone(),
             random: system,

@@ -16,6 +16,8 @@ use crate::ServiceError;
 pub const FORMAT: u64 = 3;
 /// Leaves room for keys under DynamoDB's 400 KB.
 pub const BODY_BYTES: usize = 350_000;
+/// What a [`Search`] can filter on, in the order of [`Listing::labels`].
+pub const LABELS: [&str; 3] = ["listState", "listContext", "listAgent"];
 
 /// Where an item is. docs/architecture.md lists the keys in use.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

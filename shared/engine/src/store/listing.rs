@@ -9,10 +9,8 @@ use protocol::State;
 use super::{Items, keys};
 use crate::ServiceError;
 use crate::ports::Job;
-use crate::ports::table::{Listing, Search};
+use crate::ports::table::{LABELS, Listing, Search};
 
-/// The attributes that a search can filter on.
-const LABELS: [&str; 3] = ["listState", "listContext", "listAgent"];
 /// Before the order of an unfinished task. That keeps them together, where they can be counted.
 const UNFINISHED: &str = "u";
 /// Sorts after every order, and before [`UNFINISHED`].

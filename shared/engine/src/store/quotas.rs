@@ -127,17 +127,19 @@ impl Quotas {
         now: Time,
     ) -> Result<bool, ServiceError> {
         let (table, renewed) = (&self.0.table, self.wait_slot(owner, task, until));
-        // With no room, this only reads the members. If there are none, it adds one that has ended.
-        let mut members = table.add_member(&slot.key, "0", 0).await?.unwrap_or_default();
-        let is_held = members.contains(&slot.member);
-        members.retain(|member| is_live(member, now) && *member != slot.member);
-        // Several that reconnected at once may have taken the same slot.
-        let is_extra =
-            members.len() >= capacity && members.iter().any(|it| it.ends_with(&tag(task)));
-        if !is_held || is_extra {
+        // With no room, this only tells whether the slot is still there.
+        if table.add_member(&slot.key, &slot.member, 0).await?.is_some() {
             return Ok(false);
         }
-        table.add_member(&renewed.key, &renewed.member, usize::MAX).await?;
+        // Several that reconnected at once may have taken the same slot.
+        if let Some(mut others) = table.add_member(&slot.key, &renewed.member, capacity + 1).await?
+        {
+            others.retain(|member| is_live(member, now) && *member != slot.member);
+            if others.len() >= capacity && others.iter().any(|it| it.ends_with(&tag(task))) {
+                return Ok(false);
+            }
+            table.add_member(&slot.key, &renewed.member, usize::MAX).await?;
+        }
         self.close_wait(std::mem::replace(slot, renewed)).await.map(|()| true)
     }
 

@@ -89,7 +89,8 @@ impl Deliveries<'_> {
         let engine = &self.worker.engine;
         let worker = WorkerId(engine.ports.random.id());
         loop {
-            let out_of_time = engine.now() + Duration::from_secs(2) >= self.deadline;
+            let out_of_time =
+                engine.now() + Duration::from_secs(2) >= self.deadline || engine.is_stopping();
             let (mut memory, mut log) = (self.reserve_memory().await, self.log.lock().await);
             engine.fill(&mut log, Need::Events(stored.webhook.delivered, delivery)).await?;
             if stored.webhook.dialect == Dialect::V03

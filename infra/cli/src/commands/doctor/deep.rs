@@ -1,4 +1,4 @@
-//! `doctor --deep`: tries what only a real stack can show.
+//! `doctor --deep`: tries what only a real deployment can show.
 //!
 //! It works in a tenant of its own, whose agents call nothing, and removes that tenant at the end.
 
@@ -22,8 +22,8 @@ use reqwest::Response;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use super::REQUEST_TIMEOUT;
-use crate::target::{DEV_STACK, Target};
+use super::{REQUEST_TIMEOUT, advice};
+use crate::target::Target;
 use crate::terminal;
 
 /// The Python clients give up after this much silence.
@@ -35,8 +35,10 @@ const STREAMS_AT_ONCE: usize = 10;
 const SWEEP_TIMEOUT: Duration = Duration::from_secs(130);
 const UNBUFFER: &str = "the route must have ResponseTransferMode RESPONSE_STREAM on a regional \
     endpoint, with no buffering proxy or CDN in front; deploy template.yaml again";
+const UNBUFFER_PROXY: &str = "turn off response buffering in the proxy that is in front";
 
-struct Trial {
+struct Trial<'a> {
+    target: &'a Target,
     operator: Operator,
     http: reqwest::Client,
     base_url: String,
@@ -56,18 +58,17 @@ pub(super) async fn run(
     let operator =
         Operator { engine, secrets: secrets.clone(), tenant, progress: progress.clone() };
     terminal::note(format!(
-        "Trying the stack in the tenant {}, which is removed afterwards.",
+        "Trying the gateway in the tenant {}, which is removed afterwards.",
         operator.tenant
     ));
     let mut tokens = operator.apply(&operator.plan(trial_tenant()).await?).await?;
     let token = tokens.pop_first().context("no token was issued")?.1;
-    let trial = Trial { operator, http: target.http()?, base_url, token };
+    let trial = Trial { target, operator, http: target.http()?, base_url, token };
 
     let checks = async {
         let unwoken = trial.store_without_waking().await;
         report("wake-up", trial.wake_up().await);
-        // `dev` calls its worker without Lambda.
-        if target.stack != DEV_STACK {
+        if target.has_functions() {
             report("worker stream", trial.reports().await);
         }
         report("stream", trial.keep_alives("SendStreamingMessage").await);
@@ -117,10 +118,14 @@ fn message(returns_immediately: bool) -> Value {
 
 fn id_of(task: &Value) -> Result<TaskId> {
     let id = task["id"].as_str().and_then(|id| id.parse().ok());
-    id.context("the gateway returned no task; check the ingress function's log")
+    id.context("the gateway returned no task; check its log")
 }
 
-impl Trial {
+impl Trial<'_> {
+    fn unbuffer(&self) -> &'static str {
+        if self.target.has_functions() { UNBUFFER } else { UNBUFFER_PROXY }
+    }
+
     /// The response, once its headers have come.
     async fn call(&self, agent: &str, method: &str, params: Value) -> Result<Response> {
         let request = self.http.post(format!("{}/agents/{agent}/a2a/v1", self.base_url));
@@ -129,8 +134,8 @@ impl Trial {
             timeout(REQUEST_TIMEOUT, request.bearer_auth(self.token.reveal()).json(&body).send())
                 .await;
         let response =
-            sent.map_err(|_| anyhow!("no first byte in {REQUEST_TIMEOUT:?}; {UNBUFFER}"))?;
-        let advice = "check the ingress function's log and its throttles";
+            sent.map_err(|_| anyhow!("no first byte in {REQUEST_TIMEOUT:?}; {}", self.unbuffer()))?;
+        let advice = advice(self.target, "check the ingress function's log and its throttles");
         response.and_then(Response::error_for_status).context(advice)
     }
 
@@ -163,11 +168,15 @@ impl Trial {
         match ended.await?.map(|head| head.status_at - head.created) {
             // After that, it may have been the sweeper's doing.
             Some(took) if took < WAKE_GRACE => {
-                Ok(format!("an async invoke ran a task in {} ms", took.as_millis()))
+                Ok(format!("a woken worker ran a task in {} ms", took.as_millis()))
             }
             _ => bail!(
-                "no worker ran the task within {WAKE_GRACE:?}; look for \"could not wake the worker\" in \
+                "no worker ran the task within {WAKE_GRACE:?}; {}",
+                advice(
+                    self.target,
+                    "look for \"could not wake the worker\" in \
                  the ingress function's log, and for the worker's errors and throttles"
+                )
             ),
         }
     }
@@ -201,12 +210,14 @@ impl Trial {
             let chunk = timeout(LONGEST_SILENCE, response.chunk()).await;
             let chunk = chunk.map_err(|_| {
                 anyhow!(
-                    "nothing came for {LONGEST_SILENCE:?}, so Python clients give up; {UNBUFFER}"
+                    "nothing came for {LONGEST_SILENCE:?}, so Python clients give up; {}",
+                    self.unbuffer()
                 )
             })?;
             ensure!(
                 chunk?.is_some(),
-                "the reply ended early; check the logs of ingress and the worker"
+                "the reply ended early; {}",
+                advice(self.target, "check the logs of ingress and the worker")
             );
             if gaps.is_empty() || last.elapsed() > Duration::from_millis(500) {
                 gaps.push(std::mem::replace(&mut last, Instant::now()).elapsed());
@@ -214,8 +225,9 @@ impl Trial {
         }
         ensure!(
             gaps[0] < LONGEST_SILENCE,
-            "the first byte took {:.1?}, so Python clients give up; {UNBUFFER}",
-            gaps[0]
+            "the first byte took {:.1?}, so Python clients give up; {}",
+            gaps[0],
+            self.unbuffer()
         );
         let longest = gaps[1..].iter().max().copied().unwrap_or_default();
         Ok(format!(
@@ -235,14 +247,16 @@ impl Trial {
         let id = self.submit("silent").await?;
         ensure!(
             self.running(id).await?,
-            "no run began that could be canceled; check the worker's log and throttles"
+            "no run began that could be canceled; {}",
+            advice(self.target, "check the worker's log and throttles")
         );
         let began = Instant::now();
         let reply: Value =
             self.call("silent", "CancelTask", json!({ "id": id })).await?.json().await?;
         ensure!(
             reply["result"]["status"]["state"] == "TASK_STATE_CANCELED",
-            "the worker did not stop the run; check its log for errors from DynamoDB"
+            "the worker did not stop the run; {}",
+            advice(self.target, "check its log for errors from DynamoDB")
         );
         Ok(format!("a run was stopped in {} ms", began.elapsed().as_millis()))
     }
@@ -270,10 +284,15 @@ impl Trial {
     async fn sweeper(&self, unwoken: Result<TaskId>) -> Result<String> {
         let ended =
             self.head_when(unwoken?, SWEEP_TIMEOUT, |it| it.state == State::Completed).await?;
-        let head = ended.context(
-            "it did not pick up a task in two minutes, so a lost wake-up strands one; check that its \
-             schedule in EventBridge is enabled, and its log and throttles",
-        )?;
+        let head = ended.with_context(|| {
+            let advice = advice(
+                self.target,
+                "check that its schedule in EventBridge is enabled, and its log and throttles",
+            );
+            format!(
+                "it did not pick up a task in two minutes, so a lost wake-up strands one; {advice}"
+            )
+        })?;
         Ok(format!(
             "it picked up a task that nobody woke after {} s",
             (head.status_at - head.created).as_secs()
@@ -298,8 +317,12 @@ impl Trial {
         let ran = open.iter().filter(|it| matches!(it, Ok(Some(_)))).count();
         ensure!(
             ran == STREAMS_AT_ONCE,
-            "only {ran} of {STREAMS_AT_ONCE} streamed tasks ran at once; raise Lambda's \"Concurrent \
+            "only {ran} of {STREAMS_AT_ONCE} streamed tasks ran at once; {}",
+            advice(
+                self.target,
+                "raise Lambda's \"Concurrent \
              executions\" in Service Quotas, and remove any reserved concurrency from ingress and the worker"
+            )
         );
         Ok(format!("{STREAMS_AT_ONCE} streamed tasks ran at once"))
     }

@@ -2,17 +2,20 @@
 
 mod deep;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use domain::config::TenantConfig;
+use domain::text::list;
 use domain::{AgentId, PeerName};
 use engine::ports::Job;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::send::Destination;
-use crate::target::Target;
+use crate::serve::Server;
+use crate::target::{Database, Platform, Stack, Target};
 use crate::terminal::{self, OutputFormat};
 
 /// A waiting send holds two of Lambda's slots, and new accounts may have only ten.
@@ -56,7 +59,10 @@ pub(crate) async fn run(
     for id in config.agents.keys() {
         report(&format!("agent {id}"), doctor.backend(id).await);
     }
-    report("concurrency", doctor.concurrency().await);
+    match &target.platform {
+        Platform::Lambda(stack) => report("concurrency", concurrency(stack).await),
+        Platform::Servers(database) => report("servers", servers(database).await),
+    }
     report("task", doctor.task().await);
     if deep {
         deep::run(target, &mut report).await?;
@@ -76,7 +82,8 @@ impl Doctor<'_> {
         let url = format!("{}.well-known/agent-card.json", self.base_url);
         let advice = match config.advertised_url {
             Some(_) => "check that advertisedUrl leads to this gateway",
-            None => "check the agent-card function's log",
+            None if self.target.has_functions() => "check the agent-card function's log",
+            None => "check that the server runs, and that its --url leads to it",
         };
         let fetch = async {
             self.http
@@ -113,7 +120,10 @@ impl Doctor<'_> {
             200 => Ok(format!("the token of {peer} is accepted")),
             401 => bail!("the token of {peer} is refused; wait 30 s after a change, or rotate it"),
             429 => bail!("{peer} has used up its rate limit; try --as with another peer"),
-            status => bail!("the endpoint answers HTTP {status}; check the ingress function's log"),
+            status => bail!(
+                "the endpoint answers HTTP {status}; {}",
+                advice(self.target, "check the ingress function's log")
+            ),
         }
     }
 
@@ -124,21 +134,6 @@ impl Doctor<'_> {
             Some(problem) => bail!(problem),
             None => Ok("the worker reaches it".to_owned()),
         }
-    }
-
-    async fn concurrency(&self) -> Result<String> {
-        let settings = self.target.lambda.get_account_settings().send().await;
-        let settings = settings.map_err(|error| aws::call_failed("GetAccountSettings", error))?;
-        let Some(limit) = settings.account_limit else {
-            return Ok("no limit is reported".to_owned());
-        };
-        let slots = limit.unreserved_concurrent_executions.unwrap_or(limit.concurrent_executions);
-        ensure!(
-            slots >= LEAST_CONCURRENCY,
-            "the account runs only {slots} functions at once, and each waiting send takes two; \
-             raise Lambda's \"Concurrent executions\" in Service Quotas"
-        );
-        Ok(format!("the account runs {slots} functions at once"))
     }
 
     async fn task(&self) -> Result<String> {
@@ -157,4 +152,39 @@ impl Doctor<'_> {
         );
         Ok(format!("task {id} completed"))
     }
+}
+
+/// Where to look. A server has one log for everything.
+fn advice(target: &Target, on_lambda: &'static str) -> &'static str {
+    if target.has_functions() { on_lambda } else { "check the server's log" }
+}
+
+async fn concurrency(stack: &Stack) -> Result<String> {
+    let settings = stack.lambda.get_account_settings().send().await;
+    let settings = settings.map_err(|error| aws::call_failed("GetAccountSettings", error))?;
+    let Some(limit) = settings.account_limit else {
+        return Ok("no limit is reported".to_owned());
+    };
+    let slots = limit.unreserved_concurrent_executions.unwrap_or(limit.concurrent_executions);
+    ensure!(
+        slots >= LEAST_CONCURRENCY,
+        "the account runs only {slots} functions at once, and each waiting send takes two; \
+             raise Lambda's \"Concurrent executions\" in Service Quotas"
+    );
+    Ok(format!("the account runs {slots} functions at once"))
+}
+
+async fn servers(database: &Database) -> Result<String> {
+    let servers = Server::running(database).await?;
+    ensure!(
+        !servers.is_empty(),
+        "none is running on {}; start `a2a-gateway serve`",
+        database.store.name()
+    );
+    let versions: BTreeSet<_> = servers.iter().map(|server| &server.version).collect();
+    let notifications = match servers.iter().filter(|server| !server.is_notified).count() {
+        0 => "notifications arrive".to_owned(),
+        deaf => format!("{deaf} without notifications, as behind PgBouncer, so polling"),
+    };
+    Ok(format!("{} running, of version {}; {notifications}", servers.len(), list(versions)))
 }

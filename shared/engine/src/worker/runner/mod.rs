@@ -23,6 +23,7 @@ use crate::config::TaskAgent;
 use crate::ports::{Backend, Caller, Credentials, Job, JustCreated, RunEvents};
 use crate::store::ExtraWrite;
 use crate::update::{Change, Update};
+use crate::watch::TaskWatch;
 use crate::{Engine, UpdateError};
 
 impl Worker {
@@ -52,6 +53,7 @@ impl Worker {
         let runner = Runner {
             worker: self,
             engine,
+            watch: TaskWatch::new(engine, key.id),
             log,
             state: WorkerState::new(&agent.newest),
             agent: &agent,
@@ -72,6 +74,7 @@ struct Runner<'a> {
     worker: &'a Worker,
     engine: &'a Engine,
     log: Log,
+    watch: TaskWatch,
     state: WorkerState<'a>,
     agent: &'a TaskAgent,
     /// When the invocation is cut off.
@@ -112,6 +115,7 @@ impl Runner<'_> {
             if event.is_some() {
                 self.state.heard(now);
             }
+            self.state.host_is_stopping = self.engine.is_stopping();
             let step = next_step(&self.log, &self.state, event.take(), now);
             if matches!(step, Step::Leave) {
                 break;
@@ -177,7 +181,7 @@ impl Runner<'_> {
                 self.commit_with(output, |_| {}).await?;
             }
             Step::RefreshTask => {
-                if let Err(error) = self.engine.refresh(&mut self.log).await {
+                if let Err(error) = self.watch.refresh(self.engine, &mut self.log).await {
                     tracing::warn!(%error, "could not look at the task");
                 }
                 self.reporter.report(&self.log);
@@ -271,11 +275,18 @@ impl Runner<'_> {
         Ok(None)
     }
 
-    /// The backend's next event, if it comes within `timeout`.
+    /// The backend's next event, if it comes within `timeout` and before a notice of a change.
     async fn listen(&mut self, timeout: Duration) -> Option<RunEvent> {
         self.state.has_just_renewed = false;
         let next = match &mut self.events {
-            Some(events) => tokio::time::timeout(timeout, events.next()).await.ok()?,
+            Some(events) => tokio::select! {
+                biased;
+                next = tokio::time::timeout(timeout, events.next()) => next.ok()?,
+                () = self.watch.news(&self.log) => {
+                    self.state.learned_of_change();
+                    return None;
+                }
+            },
             None => None,
         };
         Some(next.unwrap_or_else(|| RunEvent::lost("The agent's answer ended early.")))

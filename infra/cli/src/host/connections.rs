@@ -1,0 +1,233 @@
+//! Accepts connections, and bounds how many there are and how long an idle or slow one stays.
+//!
+//! A connection is trusted once it has carried a peer's token. Any other is closed after seconds,
+//! and is the first to go when the server is full.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
+use tokio_io_timeout::TimeoutStream;
+
+use super::{Host, admin, calls};
+
+const HEADER_BYTES: usize = 32 * 1024;
+/// A connection that is not trusted takes no new request after this, and is cut after as long again.
+const STRANGER_STAYS: Duration = Duration::from_secs(10);
+/// Longer than the 60 s of the usual proxies, so that it is they who close an idle connection.
+const IDLE: Duration = Duration::from_secs(75);
+/// How long a client may take none of its reply.
+const STALLED: Duration = Duration::from_secs(30);
+const GRPC_CALLS_PER_CONNECTION: u32 = 1000;
+const BACKLOG: u32 = 4096;
+
+/// What a listener serves.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Service {
+    /// The cards, JSON-RPC and HTTP+JSON.
+    Http,
+    Grpc,
+    Admin,
+}
+
+pub(super) struct Connections {
+    most: usize,
+    free: Arc<Semaphore>,
+    /// Oldest first. Some have since been closed or trusted.
+    untrusted: Mutex<VecDeque<Weak<Connection>>>,
+}
+
+pub(super) struct Connection {
+    is_trusted: AtomicBool,
+    evicted: Notify,
+}
+
+pub(crate) fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // So that a restart finds its port free. On Windows it would let two servers share one.
+    socket.set_reuseaddr(cfg!(unix))?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// Raises the limit on open files, and returns how many of `wanted` connections fit in it. Each may
+/// need another to its agent, and none may leave the database without one.
+pub(super) fn within_open_files(wanted: usize) -> usize {
+    #[cfg(unix)]
+    {
+        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+        const SPARE: u64 = 256;
+        let (needed, limit) = (2 * wanted as u64 + SPARE, getrlimit(Resource::Nofile));
+        let raised = limit.maximum.unwrap_or(needed).max(limit.current.unwrap_or(u64::MAX));
+        _ = setrlimit(Resource::Nofile, Rlimit { current: Some(raised), ..limit });
+        if let Some(files) = getrlimit(Resource::Nofile).current.filter(|files| *files < needed) {
+            let connections = (files.saturating_sub(SPARE) / 2).max(16);
+            tracing::info!(files, connections, "the limit on open files allows fewer connections");
+            return wanted.min(connections as usize);
+        }
+    }
+    wanted
+}
+
+impl Connection {
+    pub(super) fn trust(&self) {
+        self.is_trusted.store(true, Relaxed);
+    }
+
+    /// Returns after `span`, or never if the connection is trusted by then.
+    async fn untrusted_after(&self, span: Duration) {
+        sleep(span).await;
+        if self.is_trusted.load(Relaxed) {
+            std::future::pending().await
+        }
+    }
+}
+
+impl Connections {
+    pub(super) fn new(most: usize) -> Self {
+        Self { most, free: Semaphore::new(most).into(), untrusted: Mutex::default() }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.most - self.free.available_permits()
+    }
+
+    /// The queue, with one that is still open and untrusted in front.
+    fn untrusted(&self) -> MutexGuard<'_, VecDeque<Weak<Connection>>> {
+        let mut queue = self.untrusted.lock().unwrap_or_else(PoisonError::into_inner);
+        while queue
+            .pop_front_if(|it| it.upgrade().is_none_or(|it| it.is_trusted.load(Relaxed)))
+            .is_some()
+        {}
+        queue
+    }
+
+    /// Unset if all connections are trusted ones.
+    async fn admit(&self) -> Option<(Arc<Connection>, OwnedSemaphorePermit)> {
+        if self.free.available_permits() == 0 {
+            self.untrusted().pop_front()?.upgrade()?.evicted.notify_one();
+        }
+        let place =
+            timeout(Duration::from_secs(1), self.free.clone().acquire_owned()).await.ok()?.ok()?;
+        let connection = Arc::new(Connection { is_trusted: false.into(), evicted: Notify::new() });
+        self.untrusted().push_back(Arc::downgrade(&connection));
+        Some((connection, place))
+    }
+}
+
+/// The admin listener outlasts a stop, to say that the server is not ready.
+pub(super) async fn accept(host: Arc<Host>, listener: TcpListener, service: Service) {
+    let is_admin = service == Service::Admin;
+    let connections = if is_admin { &host.admin_connections } else { &host.connections };
+    loop {
+        let accepted = tokio::select! {
+            biased;
+            accepted = listener.accept() => accepted,
+            () = host.stopping.cancelled(), if !is_admin => return,
+        };
+        let Ok((stream, _)) =
+            accepted.inspect_err(|error| tracing::warn!(%error, "could not accept a connection"))
+        else {
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let Some((connection, place)) = connections.admit().await else {
+            host.metrics.refused_connections.inc();
+            continue;
+        };
+        let (host, open) = (host.clone(), (!is_admin).then(|| host.open.token()));
+        tokio::spawn(async move {
+            let _held = (place, open);
+            tokio::select! {
+                () = secure(&host, stream, service, &connection) => {}
+                () = connection.untrusted_after(2 * STRANGER_STAYS) => {}
+                () = connection.evicted.notified() => {}
+            }
+        });
+    }
+}
+
+async fn secure(
+    host: &Arc<Host>,
+    stream: TcpStream,
+    service: Service,
+    connection: &Arc<Connection>,
+) {
+    // Otherwise each small write of a stream waits 40 ms for an acknowledgement.
+    _ = stream.set_nodelay(true);
+    let mut stream = TimeoutStream::new(stream);
+    stream.set_write_timeout(Some(STALLED));
+    let stream = Box::pin(stream);
+    // Boxed, so that a connection holds the memory of only the kind that it is.
+    match host.certificate.as_ref().filter(|_| service != Service::Admin) {
+        None => Box::pin(converse(host, stream, service, connection)).await,
+        Some(certificate) => {
+            if let Ok(stream) = Box::pin(certificate.acceptor(service).accept(stream)).await {
+                Box::pin(converse(host, Box::new(stream), service, connection)).await
+            }
+        }
+    }
+}
+
+async fn converse(
+    host: &Arc<Host>,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    service: Service,
+    connection: &Arc<Connection>,
+) {
+    let handler = service_fn(|request| {
+        let (host, connection) = (host.clone(), connection.clone());
+        async move {
+            Ok::<_, Infallible>(match service {
+                Service::Admin => admin::answer(&host, &request).await,
+                _ => calls::answer(host, connection, service, request).await,
+            })
+        }
+    });
+    let closing = async {
+        tokio::select! {
+            () = connection.untrusted_after(STRANGER_STAYS) => {}
+            // A connection that was only just accepted gets time for its first request.
+            () = async { tokio::join!(host.stopping.cancelled(), sleep(Duration::from_secs(1))); } => {}
+        }
+    };
+    if service == Service::Grpc {
+        let mut http = http2::Builder::new(TokioExecutor::new());
+        http.timer(TokioTimer::new())
+            .max_header_list_size(HEADER_BYTES as u32)
+            .max_concurrent_streams(GRPC_CALLS_PER_CONNECTION)
+            .keep_alive_interval(STALLED)
+            .keep_alive_timeout(STALLED);
+        let served = Box::pin(http.serve_connection(TokioIo::new(stream), handler));
+        drive(served, closing, http2::Connection::graceful_shutdown).await
+    } else {
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new())
+            .max_header_size(HEADER_BYTES)
+            .max_buf_size(2 * HEADER_BYTES)
+            .header_read_timeout(IDLE);
+        let served = Box::pin(http.serve_connection(TokioIo::new(stream), handler));
+        drive(served, closing, http1::Connection::graceful_shutdown).await
+    }
+}
+
+/// From `closing` on, the connection finishes its requests and takes no more.
+async fn drive<C: Future>(mut served: Pin<Box<C>>, closing: impl Future, close: fn(Pin<&mut C>)) {
+    tokio::select! {
+        biased;
+        _ = served.as_mut() => return,
+        _ = closing => close(served.as_mut()),
+    }
+    served.await;
+}

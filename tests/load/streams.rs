@@ -1,0 +1,88 @@
+//! Many open streams, and what they do to the first token of one more.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use domain::delivery::TOKENS_EXTENSION;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use reqwest::{RequestBuilder, Response};
+use serde_json::json;
+
+use crate::agent::{ANSWER, HOLD};
+use crate::calls::post;
+
+pub(crate) const PROBE: &str = "probe";
+const OPENED_AT_ONCE: usize = 32;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    url: String,
+    #[arg(long)]
+    token: String,
+    /// The base URL of `agent`
+    #[arg(long)]
+    agent: String,
+    #[arg(long)]
+    count: usize,
+    /// How long to time first tokens while they are open
+    #[arg(long)]
+    seconds: u64,
+}
+
+async fn read_until(response: &mut Response, wanted: &str) -> Result<()> {
+    let mut text = String::new();
+    while !text.contains(wanted) {
+        text.drain(..text.floor_char_boundary(text.len().saturating_sub(400)));
+        let chunk = response.chunk().await?.with_context(|| format!("no {wanted} in: {text}"))?;
+        text += &String::from_utf8_lossy(&chunk);
+    }
+    Ok(())
+}
+
+async fn first_token(request: RequestBuilder) -> Result<(Duration, Response)> {
+    let began = Instant::now();
+    let mut response = request.send().await?;
+    read_until(&mut response, ANSWER).await?;
+    Ok((began.elapsed(), response))
+}
+
+async fn to_end(mut response: Response) -> Result<()> {
+    read_until(&mut response, "TASK_STATE_COMPLETED").await?;
+    Ok(response.bytes().await.map(drop)?)
+}
+
+pub(crate) async fn run(Options { url, token, agent, count, seconds }: Options) -> Result<()> {
+    let http = crate::client()?;
+    let send = |text: &str| {
+        let message = json!({ "messageId": uuid::Uuid::new_v4(), "role": "ROLE_USER", "parts": [{ "text": text }] });
+        let call = json!({ "jsonrpc": "2.0", "id": 1, "method": "SendStreamingMessage", "params": { "message": message } });
+        post(&http, &url, &token, call.to_string()).header("a2a-extensions", TOKENS_EXTENSION)
+    };
+    let direct = || {
+        http.post(format!("{agent}/openai/chat/completions"))
+            .json(&json!({ "messages": [{ "content": PROBE }] }))
+    };
+
+    let open = async |_| anyhow::Ok(tokio::spawn(to_end(first_token(send(HOLD)).await?.1)));
+    let held: Vec<_> =
+        stream::iter(0..count).map(open).buffer_unordered(OPENED_AT_ONCE).try_collect().await?;
+    let (began, mut through, mut straight) = (Instant::now(), Vec::new(), Vec::new());
+    while began.elapsed() < Duration::from_secs(seconds) {
+        let (took, response) = first_token(send(PROBE)).await?;
+        let (alone, model) = first_token(direct()).await?;
+        through.push(took);
+        straight.push(alone);
+        tokio::try_join!(to_end(response), async { Ok(model.bytes().await?) })?;
+    }
+    ensure!(held.iter().all(|stream| !stream.is_finished()), "a stream ended early");
+    println!(
+        "{}",
+        json!({ "gateway": crate::percentiles(through), "direct": crate::percentiles(straight) })
+    );
+
+    http.post(format!("{agent}/release")).send().await?;
+    for stream in held {
+        stream.await??;
+    }
+    Ok(())
+}
