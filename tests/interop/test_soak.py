@@ -1,17 +1,20 @@
-"""The promises, on the shipped binaries, while instances are killed and the config changes."""
+"""The promises, on the shipped binaries, while processes are killed and the config changes."""
 
 import os
 import random
 import signal
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
 from harness.gateway import answer, gateway
-from harness.process import eventually
+from harness.postgres import postgres
+from harness.process import eventually, free_port
+from harness.serve import SelfHosted
 from soak.agents import mock_agents
 from soak.checks import check, hook_states, lost_its_agent
 from soak.client import Client
@@ -23,6 +26,8 @@ pytestmark = pytest.mark.slow
 TASKS = int(os.environ.get("SOAK_TASKS", "2000"))
 CLIENTS = 24
 TASKS_PER_KILL = 20
+TASKS_PER_RESTART = 100
+DATABASE_DOWN = 5
 
 
 @pytest.fixture
@@ -81,32 +86,22 @@ def await_tasks(client, peer, jobs):
     assert sorted(listed) == sorted(task_id for job in own for task_id in job.task_ids)
 
 
-def test_no_promise_breaks_while_instances_are_killed_and_the_config_changes(tmp_path, agents):
+@pytest.fixture
+def seed(tmp_path):
     seed = int(os.environ.get("SOAK_SEED", random.randrange(2**32)))
     print(f"SOAK_SEED={seed} repeats the mix of tasks and changes; logs are in {tmp_path}")
-    dice = random.Random(seed)
-    jobs = [random_job(number, dice) for number in range(TASKS)]
-    agents.jobs = {job.name: job for job in jobs}
-    killed, started = [], time.monotonic()
-    setup, hook_origin = first_setup(agents.urls), agents.urls[0]
+    return seed
 
-    with (
-        gateway(tmp_path, config(setup, hook_origin), "--sweep-every", "10") as stack,
-        ThreadPoolExecutor(CLIENTS) as clients,
-        ThreadPoolExecutor(CLIENTS) as resenders,
-    ):
-        client, operator = Client(stack, hook_origin), Operator(stack, setup, hook_origin, seed)
+
+def soak(client, operator, agents, dice, trouble):
+    """Checks every promise, with `trouble` before each task. Returns the jobs that it failed."""
+    jobs = [random_job(number, dice) for number in range(TASKS)]
+    agents.jobs, started = {job.name: job for job in jobs}, time.monotonic()
+    with ThreadPoolExecutor(CLIENTS) as clients, ThreadPoolExecutor(CLIENTS) as resenders:
 
         def perform(number, job):
             resend = resenders.submit(client.send, job) if job.resent else None
-            if number % TASKS_PER_KILL == TASKS_PER_KILL - 1:
-                instances = stack.host("instances")
-                if victims := [it for it in instances if it["busy"]] or instances:
-                    victim = dice.choice(victims)
-                    if victim["function"] == "test-worker":
-                        operator.worker_killed_at = time.time()
-                    kill(victim)
-                    killed.append(victim["function"])
+            trouble(number)
             client.perform(job)
             if resend:
                 resend.result()
@@ -137,7 +132,7 @@ def test_no_promise_breaks_while_instances_are_killed_and_the_config_changes(tmp
     rejoined = sum(bool(run.polls) for job in jobs for run in job.runs)
     print(
         f"{TASKS} tasks in {time.monotonic() - started:.0f} s: {dict(states)}; "
-        f"{rejoined} runs rejoined; {len(hooked)} webhooks; killed {dict(Counter(killed))}"
+        f"{rejoined} runs rejoined; {len(hooked)} webhooks"
     )
     print(
         f"applies: {dict(operator.counts)}; {TASKS - len(accepted)} messages got only 404; "
@@ -150,9 +145,70 @@ def test_no_promise_breaks_while_instances_are_killed_and_the_config_changes(tmp
         except Exception as error:
             error.add_note(f"{job}\nruns: {[vars(run) | {'job': None} for run in job.runs]}")
             raise
+    return [job for job in accepted if job.views[-1][0] == "FAILED" and not lost_its_agent(job)]
+
+
+def test_no_promise_breaks_while_instances_are_killed_and_the_config_changes(
+    tmp_path, agents, seed
+):
+    dice, killed = random.Random(seed), []
+    setup, hook_origin = first_setup(agents.urls), agents.urls[0]
+    with gateway(tmp_path, config(setup, hook_origin), "--sweep-every", "10") as stack:
+        operator = Operator(stack, setup, hook_origin, seed)
+
+        def kill_one(number):
+            if number % TASKS_PER_KILL == TASKS_PER_KILL - 1:
+                instances = stack.host("instances")
+                if victims := [it for it in instances if it["busy"]] or instances:
+                    victim = dice.choice(victims)
+                    if victim["function"] == "test-worker":
+                        operator.worker_killed_at = time.time()
+                    kill(victim)
+                    killed.append(victim["function"])
+
+        failed = soak(Client(stack, hook_origin), operator, agents, dice, kill_one)
+    print(f"killed {dict(Counter(killed))}")
     assert killed
     # The mocks never fail, and a worker holds one task at a time.
-    assert states["FAILED"] - lost <= killed.count("test-worker")
+    assert len(failed) <= killed.count("test-worker")
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "stopped"])
+def test_no_promise_breaks_while_three_servers_and_their_database_restart(
+    tmp_path, agents, seed, ending
+):
+    dice, endings, one_at_a_time = random.Random(seed), [], threading.Lock()
+    setup, hook_origin = first_setup(agents.urls), agents.urls[0]
+    with postgres(tmp_path) as database, ExitStack() as children:
+        stack = SelfHosted.on(database.url(), tmp_path)
+        stack.apply(config(setup, hook_origin))
+        operator, ports = Operator(stack, setup, hook_origin, seed), {free_port() for _ in range(3)}
+        servers = {port: children.enter_context(stack.serve(port=port)) for port in ports}
+
+        def restart_one(number):
+            if number in (TASKS // 3 + 1, 2 * TASKS // 3 + 1):
+                with one_at_a_time, operator.applying:
+                    database.stop(crash=number > TASKS // 2)
+                    time.sleep(DATABASE_DOWN)
+                    database.start()
+            elif number % TASKS_PER_RESTART == TASKS_PER_RESTART - 1:
+                with one_at_a_time:
+                    port = dice.choice(sorted(servers))
+                    servers[port].process.send_signal(ending)
+                    endings.append(time.time())
+                    assert servers[port].process.wait() == (-9 if ending == signal.SIGKILL else 0)
+                    servers[port] = children.enter_context(stack.serve(port=port))
+
+        client = Client(stack, hook_origin, [f"http://127.0.0.1:{port}/" for port in ports])
+        failed = soak(client, operator, agents, dice, restart_one)
+    print(f"{len(endings)} servers got {ending.name}, which failed {len(failed)} tasks")
+    assert len(failed) == 0 or ending == signal.SIGKILL
+    for job in failed:
+        assert "lost contact with the run" in str(job.status), job
+        # A call that a kill cut off began just before it, or had not quite arrived.
+        assert all(
+            any(-1 < at - run.began_at < 3 + DATABASE_DOWN for at in endings) for run in job.runs
+        ), job
 
 
 def test_a_dead_workers_task_is_taken_over_or_failed_in_time(tmp_path, agents):

@@ -55,9 +55,8 @@ fn card(
         vec![interface(&url, "JSONRPC", "1.0"), interface(&url, "HTTP+JSON", "1.0")];
     if let Some(address) = &config.advertised_grpc {
         let mut grpc = interface(address, "GRPC", "1.0");
-        if *scope != Scope::default() {
-            grpc["tenant"] = scope.as_grpc_tenant().into();
-        }
+        // Also the default one, or the JavaScript client would send "undefined".
+        grpc["tenant"] = scope.as_grpc_tenant().into();
         interfaces.push(grpc);
     }
     interfaces.push(interface(&url, "JSONRPC", "0.3"));

@@ -8,7 +8,6 @@ from typing import Any
 import boto3
 from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.routes import create_jsonrpc_routes
-from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill
 from mangum import Mangum
 from starlette.applications import Starlette
 from starlette.authentication import (
@@ -21,6 +20,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.authentication import AuthenticationMiddleware
 from starlette.requests import HTTPConnection
 
+from .card import card
 from .executor import ModelExecutor
 from .store import DynamoTaskStore
 
@@ -52,18 +52,6 @@ class PeerTokens(AuthenticationBackend):  # type: ignore[misc, unused-ignore]
         return AuthCredentials(), SimpleUser(peer)
 
 
-card = AgentCard(
-    name="Baseline",
-    description="Asks a model",
-    version="1",
-    supported_interfaces=[
-        AgentInterface(url="/a2a/v1", protocol_binding="JSONRPC", protocol_version="1.0")
-    ],
-    capabilities=AgentCapabilities(),
-    default_input_modes=["text/plain"],
-    default_output_modes=["text/plain"],
-    skills=[AgentSkill(id="ask", name="Ask", description="Asks a model", tags=["model"])],
-)
 requests = DefaultRequestHandler(
     ModelExecutor(os.environ["MODEL_URL"]), DynamoTaskStore(STACK), card
 )

@@ -4,13 +4,22 @@ import { randomUUID } from "node:crypto";
 import { env, stderr, stdin, stdout } from "node:process";
 import { createInterface } from "node:readline";
 
-import { SendMessageRequest, StreamResponse, Task } from "@a2a-js/sdk";
+import { ListTasksRequest, SendMessageRequest, StreamResponse, Task } from "@a2a-js/sdk";
 import { ClientFactory } from "@a2a-js/sdk/client";
+import { GrpcTransportFactory } from "@a2a-js/sdk/client/grpc";
 
 const options = { serviceParameters: { Authorization: `Bearer ${env.TOKEN}` } };
 
 async function* perform({ do: action, id, text, contextId }) {
-  const client = await new ClientFactory().createFromUrl(env.BASE_URL);
+  const only = env.BINDING === "GRPC" ? { transports: [new GrpcTransportFactory()] } : undefined;
+  const client = await new ClientFactory(only).createFromUrl(env.BASE_URL);
+  if (action === "list") {
+    const { tasks } = await client.listTasks(ListTasksRequest.fromJSON({ contextId }), options);
+    for (const task of tasks) {
+      yield { task: Task.toJSON(task) };
+    }
+    return;
+  }
   if (action === "get") {
     yield { task: Task.toJSON(await client.getTask({ id }, options)) };
     return;

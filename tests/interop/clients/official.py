@@ -2,6 +2,7 @@
 
 A client script takes BASE_URL, TOKEN and BINDING from its environment and reads one order a line:
 {"do": "send" | "start" | "stream", "text", "contextId"} or {"do": "get" | "cancel", "id"}.
+Those of 1.0 also take {"do": "list", "contextId"}, which gives one event for each task.
 It prints what its SDK made of each reply, wrapped as a 1.0 stream event, and then `null`.
 An exception is printed as {"raised": its class's name}.
 """
@@ -28,6 +29,7 @@ CLIENTS = {
     "python-0.3": (PYTHON_0_3, "JSONRPC"),
     "javascript": (JAVASCRIPT, "JSONRPC"),
 }
+GRPC_CLIENTS = {"python-1-grpc": (PYTHON_1, "GRPC"), "javascript-grpc": (JAVASCRIPT, "GRPC")}
 
 
 @dataclass
@@ -47,7 +49,7 @@ class Client:
 
 @contextmanager
 def official_client(name: str, base_url: str, token: str) -> Iterator[Client]:
-    command, binding = CLIENTS[name]
+    command, binding = (CLIENTS | GRPC_CLIENTS)[name]
     with subprocess.Popen(
         command,
         stdin=subprocess.PIPE,

@@ -7,6 +7,7 @@ import sys
 import uuid
 from collections.abc import AsyncIterator
 
+import grpc
 from a2a.client import (
     AuthInterceptor,
     ClientCallContext,
@@ -17,6 +18,7 @@ from a2a.client import (
 from a2a.types import (
     CancelTaskRequest,
     GetTaskRequest,
+    ListTasksRequest,
     Message,
     Part,
     Role,
@@ -41,6 +43,7 @@ async def perform(order: dict[str, str]) -> AsyncIterator[StreamResponse]:
         streaming=order["do"] == "stream",
         polling=order["do"] == "start",
         supported_protocol_bindings=[os.environ["BINDING"]],
+        grpc_channel_factory=grpc.aio.insecure_channel,
     )
     client = await create_client(os.environ["BASE_URL"], config, [AuthInterceptor(Token())])
     async with client:
@@ -48,6 +51,10 @@ async def perform(order: dict[str, str]) -> AsyncIterator[StreamResponse]:
             yield StreamResponse(task=await client.get_task(GetTaskRequest(id=order["id"])))
         elif order["do"] == "cancel":
             yield StreamResponse(task=await client.cancel_task(CancelTaskRequest(id=order["id"])))
+        elif order["do"] == "list":
+            listed = await client.list_tasks(ListTasksRequest(context_id=order["contextId"]))
+            for task in listed.tasks:
+                yield StreamResponse(task=task)
         else:
             message = Message(
                 message_id=str(uuid.uuid4()),

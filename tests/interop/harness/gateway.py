@@ -27,14 +27,16 @@ class Gateway:
     def endpoint(self) -> str:
         return f"{self.url}a2a/v1"
 
+    def command(self, *arguments: str) -> tuple[list[str | Path], dict[str, str]]:
+        """An operator command for this gateway, and the variables that it needs."""
+        line: list[str | Path] = [BIN / "a2a-gateway", "--stack", self.stack, *arguments]
+        return line, {"AWS_ENDPOINT_URL": self.aws}
+
     def cli(self, *arguments: str, check: bool = True) -> Any:
         """Runs an operator command and returns its JSON; without `check`, even if it fails."""
+        line, variables = self.command(*arguments, "--json")
         done = subprocess.run(
-            [BIN / "a2a-gateway", "--stack", self.stack, *arguments, "--json"],
-            env=environment(AWS_ENDPOINT_URL=self.aws),
-            capture_output=True,
-            text=True,
-            check=False,
+            line, env=environment(**variables), capture_output=True, text=True, check=False
         )
         if check and done.returncode != 0:
             raise RuntimeError(f"a2a-gateway {' '.join(arguments)}: {done.stderr}{done.stdout}")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import time
 from contextlib import closing, suppress
 from typing import Any
@@ -17,15 +18,16 @@ MOST_PAGES = 1000
 
 
 class Client:
-    def __init__(self, stack: Gateway, hook_origin: str) -> None:
-        self.stack, self.hook_origin = stack, hook_origin
+    def __init__(self, stack: Gateway, hook_origin: str, urls: list[str] | None = None) -> None:
+        """With `urls`, each call goes to any of them."""
+        self.stack, self.hook_origin, self.urls = stack, hook_origin, urls or [stack.url]
         self.http = httpx.Client(timeout=120, limits=httpx.Limits(max_connections=None))
 
     def post(self, peer: str, agent: str | None, method: str, params: Any) -> httpx.Response:
         """The body is still to be read."""
         request = self.http.build_request(
             "POST",
-            f"{self.stack.url}agents/{agent}/a2a/v1" if agent else self.stack.endpoint,
+            random.choice(self.urls) + (f"agents/{agent}/a2a/v1" if agent else "a2a/v1"),
             json={"jsonrpc": "2.0", "id": 1, "method": method, "params": params},
             headers={"Authorization": f"Bearer {self.stack.tokens[peer]}"},
         )
@@ -100,7 +102,11 @@ class Client:
                 if not line.startswith("data:"):
                     continue
                 send.end, send.accepted = min(send.end, time.time()), True
-                match json.loads(line.removeprefix("data:"))["result"]:
+                event = json.loads(line.removeprefix("data:"))
+                # Its server is stopping, or cannot read the store.
+                if event.get("error", {}).get("code") == -32603:
+                    break
+                match event["result"]:
                     case {"task": task}:
                         state, text = self.note(job, task), answer(task)
                     case {"artifactUpdate": update}:

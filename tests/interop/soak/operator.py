@@ -113,6 +113,7 @@ class Operator:
         self.counts: Counter[str] = Counter()
         self.worker_killed_at = -math.inf
         self.done = threading.Event()
+        self.applying = threading.Lock()
 
     def possible(self, agent: str, start: float, end: float) -> list[Placement]:
         """All that may have held at some moment between two times."""
@@ -167,6 +168,7 @@ class Operator:
             for change in itertools.islice(changes, 2 if number % 4 == 1 else 1):
                 agent = self.dice.choice(AGENTS)
                 rivals.append(setup | {agent: change(setup[agent], self.dice)})
-            self.change_to(rivals)
+            with self.applying:
+                self.change_to(rivals)
             if self.done.wait(PAUSE):
                 return
