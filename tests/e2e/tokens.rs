@@ -193,7 +193,7 @@ async fn a_token_can_move_to_another_peer_and_a_disabled_tenant_loses_its_stream
 #[tokio::test]
 async fn one_unreadable_secret_locks_out_only_its_own_peer() {
     let gateway = Gateway::with(json!({})).await;
-    put_secret(&gateway, "bob", "undecryptable").await;
+    gateway.make_unreadable("default/peers/bob").await;
     let ann = gateway.peer("ann");
     assert_eq!(ann.with_token("a-wrong-token-that-starts-a-rescan").knock().await, 401);
     assert_eq!((ann.knock().await, gateway.peer("bob").knock().await), (200, 503));

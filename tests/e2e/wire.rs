@@ -65,7 +65,9 @@ impl Transcript {
     }
 
     fn check(self, name: &str) {
-        let text = VARYING.iter().fold(self.text, |text, (pattern, word)| {
+        // Only API Gateway's URL has a stage.
+        let text = self.text.replace(&self.gateway.url, "http://HOST/v1/");
+        let text = VARYING.iter().fold(text, |text, (pattern, word)| {
             Regex::new(pattern).unwrap().replace_all(&text, *word).into_owned()
         });
         expect_file![format!("{}/snapshots/{name}.txt", env!("CARGO_MANIFEST_DIR"))]

@@ -102,8 +102,7 @@ async fn a_full_server_drops_strangers_for_peers_and_never_a_peer() {
         (server.metric("connections").await, server.metric("refused_connections_total").await),
         (4, 1)
     );
-    site.mock.run_is(3, "running").await;
-    site.mock.release();
+    (0..4).for_each(|_| site.mock.release());
     for stream in streams {
         assert_eq!(pieces(&stream.rest().await), ["first second"]);
     }

@@ -29,7 +29,7 @@ async fn a_stop_hands_over_what_can_be_rejoined_and_finishes_the_rest() {
     assert!(last["error"]["message"].as_str().unwrap().contains("resubscribe"), "{last}");
     assert_eq!(first.process.exit(), None);
 
-    site.mock.release();
+    (0..2).for_each(|_| site.mock.release());
     let events = tied.rest().await;
     assert_eq!(
         (pieces(&events), state(&events.last().unwrap().1["statusUpdate"])),

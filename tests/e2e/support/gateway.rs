@@ -213,6 +213,14 @@ impl Gateway {
         .unwrap()
     }
 
+    pub(crate) async fn make_unreadable(&self, secret: &str) {
+        let Some(servers) = &self.servers else {
+            return self.put_secret(secret, "undecryptable").await;
+        };
+        let damage = "UPDATE a2a_gateway.secrets SET encrypted = 'x' || encrypted WHERE name = $1";
+        servers.sql.execute(damage, &[&secret]).await.unwrap();
+    }
+
     /// Replaces the body of one of [`Self::stored`].
     pub(crate) async fn put_body(&self, mut item: Value, body: String) {
         if let Some(servers) = &self.servers {
