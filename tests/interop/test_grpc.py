@@ -170,6 +170,16 @@ def test_a_subscription_can_ask_for_tokens(call, model):
     assert state(events[-1]["statusUpdate"]) == "COMPLETED"
 
 
+def test_an_empty_part_beside_text_is_named_as_over_http(front, call):
+    parts = [{"text": "hi"}, {}]
+    params = {"tenant": "default/agents/echo", "message": message("", parts=parts)}
+    over_http = front.rpc(
+        "buyer", "SendMessage", {"message": message("", parts=parts)}, "agents/echo/"
+    )
+    tasks = [call("SendMessage", params)["task"], over_http["result"]["task"]]
+    assert answer(tasks[0]) == answer(tasks[1]) != "hi"
+
+
 def refusal(call, method, params, **options):
     with pytest.raises(grpc.RpcError) as raised:
         list(call(method, params, **options))

@@ -291,7 +291,10 @@ async fn a_set_takes_members_up_to_its_capacity(table: &dyn Table) {
     table.remove_members(&key("s"), vec!["a".to_owned(), "z".to_owned()]).await.unwrap();
     assert_eq!((add("c").await, add("d").await.as_deref()), (None, Some("b c")));
 
+    table.remove_members(&key("s"), vec!["b".to_owned(), "c".to_owned()]).await.unwrap();
+    assert!(!is_member("b").await);
     delete(table, "s").await;
+    assert!(!is_member("b").await);
     let racing = join_all(["e", "f", "g", "h"].map(add)).await;
     assert_eq!(racing.iter().filter(|full| full.is_none()).count(), 2);
 }

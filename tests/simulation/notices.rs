@@ -83,7 +83,7 @@ async fn after_a_gap_in_the_notices_a_task_is_read_again() {
 async fn a_notice_of_a_position_that_the_store_has_lost_costs_one_read() {
     let (gateway, task) = running().await;
     let (id, before) = (key_of(&task).id, gateway.tally("service call"));
-    gateway.world.watchers.receive(id, u64::MAX);
+    gateway.world.watchers.receive(id, domain::Position { version: 999, seq: 999 });
     sleep(2 * SECOND).await;
     assert_eq!(gateway.tally("service call") - before, 1);
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use domain::{TaskId, Time};
+use domain::{Position, TaskId, Time};
 use engine::ports::{Changes, Clock, Ports, Random, SecretWriter, Secrets, Watch};
 use engine::worker::Worker;
 use engine::{Engine, ServiceError};
@@ -175,7 +175,7 @@ impl Process {
 }
 
 impl Changes for Process {
-    fn publish(&self, task: TaskId, position: u64) {
+    fn publish(&self, task: TaskId, position: Position) {
         let (world, is_heard) = (self.world.clone(), !self.strikes("no notices arrive", 0.05));
         world.watchers.set_hearing(is_heard);
         if is_heard && !self.strikes("lost notice", 0.1) {

@@ -59,6 +59,10 @@ impl TargetArgs {
     /// Any option goes before the variable.
     pub(crate) fn database(&self) -> Option<String> {
         let is_open = self.stack.is_none() && self.data_dir.is_none();
+        // clap sees no conflict between an option before the command's name and one after it.
+        if self.database.is_some() && !is_open {
+            misuse("--database cannot be used with --stack or --data-dir");
+        }
         let variable =
             std::env::var(DATABASE_VARIABLE).ok().filter(|url| is_open && !url.trim().is_empty());
         self.database.clone().or(variable)

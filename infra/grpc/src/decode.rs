@@ -78,7 +78,7 @@ fn count(field: &str, count: Option<i32>) -> Result<Option<usize>, Error> {
 }
 
 fn send(request: messages::SendMessage) -> Result<SendMessage, Error> {
-    let message =
+    let (message, unreadable_parts) =
         message(request.message.ok_or_else(|| Error::invalid("message", "it is missing"))?)?;
     let (asked, mut configuration) =
         (request.configuration.unwrap_or_default(), SendConfiguration::default());
@@ -86,25 +86,34 @@ fn send(request: messages::SendMessage) -> Result<SendMessage, Error> {
     configuration.history_length = count("configuration.historyLength", asked.history_length)?;
     configuration.task_push_notification_config = asked.push_config.map(push_config).transpose()?;
     let metadata = json::of_struct(request.metadata)?;
-    Ok(SendMessage { message, configuration, metadata, unreadable_parts: Vec::new() })
+    Ok(SendMessage { message, configuration, metadata, unreadable_parts })
 }
 
-fn message(message: messages::Message) -> Result<Message, Error> {
+/// Also the places of malformed parts, which as over HTTP are left out if there is text beside them.
+fn message(message: messages::Message) -> Result<(Message, Vec<usize>), Error> {
     let role = match message.role {
         1 => Role::User,
         2 => Role::Agent,
         _ => return Err(Error::invalid("message.role", "expected ROLE_USER or ROLE_AGENT")),
     };
-    Ok(Message {
+    let parts: Vec<_> = message.parts.into_iter().map(part).collect();
+    let has_text =
+        parts.iter().flatten().filter_map(Part::as_text).any(|text| !text.trim().is_empty());
+    let unreadable = (0..parts.len()).filter(|place| parts[*place].is_err()).collect();
+    let message = Message {
         message_id: message.message_id,
         context_id: given(message.context_id),
         task_id: given(message.task_id),
         role,
-        parts: message.parts.into_iter().map(part).collect::<Result<_, _>>()?,
+        parts: parts
+            .into_iter()
+            .filter(|part| part.is_ok() || !has_text)
+            .collect::<Result<_, _>>()?,
         metadata: json::of_struct(message.metadata)?,
         extensions: message.extensions,
         reference_task_ids: message.reference_task_ids,
-    })
+    };
+    Ok((message, unreadable))
 }
 
 fn part(part: messages::Part) -> Result<Part, Error> {

@@ -61,17 +61,17 @@ pub(crate) fn event(event: StreamEvent) -> Vec<u8> {
 
 /// Spec §5.4 and §10.6.
 pub(crate) fn error(error: Error) -> tonic::Status {
-    let code = match error.kind.grpc_status() {
-        // Over gRPC, NOT_FOUND would say that a task is missing.
-        _ if error.kind == ErrorKind::MethodNotFound => Code::Unimplemented,
-        "INVALID_ARGUMENT" => Code::InvalidArgument,
-        "NOT_FOUND" => Code::NotFound,
-        "FAILED_PRECONDITION" => Code::FailedPrecondition,
-        "UNAUTHENTICATED" => Code::Unauthenticated,
-        "UNIMPLEMENTED" => Code::Unimplemented,
-        "RESOURCE_EXHAUSTED" => Code::ResourceExhausted,
-        "UNAVAILABLE" => Code::Unavailable,
-        _ => Code::Internal,
+    use ErrorKind::*;
+    let code = match error.kind {
+        Parse | InvalidRequest | InvalidParams | ContentTypeNotSupported => Code::InvalidArgument,
+        TaskNotFound | NoSuchPath => Code::NotFound,
+        TaskNotCancelable | PushNotSupported | UnsupportedOperation | VersionNotSupported => {
+            Code::FailedPrecondition
+        }
+        MethodNotFound | WrongHttpMethod => Code::Unimplemented,
+        Unauthenticated => Code::Unauthenticated,
+        TooLarge | Exhausted => Code::ResourceExhausted,
+        Unavailable => Code::Unavailable,
     };
     let mut details =
         ErrorDetails::with_error_info(error.kind.reason(), Error::DOMAIN, HashMap::new());

@@ -9,6 +9,9 @@ use serde_json::value::RawValue;
 /// Above this, not every whole number is a double.
 const EXACT: f64 = (1_u64 << 53) as f64;
 
+/// Protobuf's parsers stop at 100 levels, and an object takes three.
+const DEEPEST: usize = 30;
+
 struct AsJson<'a>(&'a Value);
 
 impl Serialize for AsJson<'_> {
@@ -43,13 +46,19 @@ pub(crate) fn of_struct(metadata: Option<Struct>) -> Result<Metadata, Error> {
 }
 
 /// What protobuf cannot hold exactly comes as its JSON text: a whole number past 2^53, which a double
-/// would make another id, a number past a double's range, or half of a surrogate pair.
+/// would make another id, a number past a double's range, half of a surrogate pair, or what
+/// is nested too deep.
 pub(crate) fn to_value(json: &str) -> Value {
+    to_value_within(json, DEEPEST)
+}
+
+fn to_value_within(json: &str, levels: usize) -> Value {
     fn parse<'a, T: serde::Deserialize<'a>>(json: &'a str) -> Option<T> {
         serde_json::from_str(json).ok()
     }
-    let nested = |it: &RawValue| to_value(it.get());
+    let nested = |it: &RawValue| to_value_within(it.get(), levels - 1);
     let kind = match json.as_bytes().first() {
+        Some(b'{' | b'[') if levels == 0 => None,
         Some(b'{') => parse(json).map(|fields: std::collections::BTreeMap<String, &RawValue>| {
             Kind::StructValue(Struct {
                 fields: fields.into_iter().map(|(key, it)| (key, nested(it))).collect(),
@@ -92,4 +101,12 @@ fn a_number_keeps_its_value_both_ways() {
         of_value("data", &nan).unwrap_err().message,
         "Invalid data: JSON has no NaN or infinity"
     );
+}
+
+#[test]
+fn what_is_nested_too_deep_for_a_client_comes_as_text() {
+    use prost::Message;
+    let deep = format!("{}1{}", r#"{"a":"#.repeat(64), "}".repeat(64));
+    let read = Value::decode(&*to_value(&deep).encode_to_vec()).unwrap();
+    assert_eq!(of_value("data", &read).unwrap().as_str().matches('{').count(), 64);
 }

@@ -44,7 +44,7 @@ pub use head::{
 pub use ids::{
     AgentId, ContextId, Epoch, Owner, PeerName, TaskId, TaskKey, Tenant, WorkerId, WriteId, digest,
 };
-pub use log::{Entry, Log, LogEvent, Seq};
+pub use log::{Entry, Log, LogEvent, Position, Seq};
 pub use protocol::Time;
 pub use routing::Scope;
 pub use transition::{Draft, Ending, NewTask, PausePolicy, Received, Refusal};

@@ -97,6 +97,26 @@ pub struct Log {
     pub outline: Outline,
 }
 
+/// How far a task has come. A commit raises either part, and of two at once each may raise another.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Position {
+    /// Of the head.
+    pub version: u64,
+    pub seq: Seq,
+}
+
+impl Position {
+    /// What is known from both.
+    pub fn with(self, other: Self) -> Self {
+        Self { version: self.version.max(other.version), seq: self.seq.max(other.seq) }
+    }
+
+    /// Whether a copy of the task at `known` lacks anything.
+    pub fn adds_to(self, known: Self) -> bool {
+        known.with(self) != known
+    }
+}
+
 impl Log {
     /// A log with all of its entries.
     pub fn new(head: Head, write: WriteId, entries: Vec<Entry>) -> Self {
@@ -113,9 +133,8 @@ impl Log {
         self.entries.len() as Seq
     }
 
-    /// Rises with every commit.
-    pub fn position(&self) -> u64 {
-        self.head.version + self.seq()
+    pub fn position(&self) -> Position {
+        Position { version: self.head.version, seq: self.seq() }
     }
 
     /// The entries after number `seq`, each with its own number.

@@ -157,7 +157,7 @@ impl Engine {
     async fn rescan(&self, tenant: &Tenant) -> Result<(), ServiceError> {
         let now = self.now();
         let if_due = |at| (now >= Time(at)).then_some((now + READ_GAP).0);
-        if self.known_peers.rescan_at.fetch_update(Relaxed, Relaxed, if_due).is_err() {
+        if self.known_peers.rescan_at.try_update(Relaxed, Relaxed, if_due).is_err() {
             return Ok(());
         }
         let peers = self.store.peers.next_to_rescan(tenant, SECRETS_PER_READ).await?;

@@ -26,11 +26,9 @@ impl TaskWatch {
         engine: &Engine,
         log: &mut Log,
     ) -> Result<(), ServiceError> {
-        if self.0.as_mut().is_none_or(|watch| watch.needs_read(log.position()))
-            && let Err(error) = engine.refresh(log).await
-        {
-            self.0.iter_mut().for_each(|watch| watch.read_failed());
-            return Err(error);
+        if self.0.as_mut().is_none_or(|watch| watch.needs_read(log.position())) {
+            engine.refresh(log).await?;
+            self.0.iter_mut().for_each(|watch| watch.was_read());
         }
         Ok(())
     }

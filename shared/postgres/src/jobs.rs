@@ -10,7 +10,7 @@ use crate::notices::JOBS_WAIT;
 use crate::pool::column;
 
 impl Postgres {
-    /// Leaves `job`, which must hold no secret, for one server.
+    /// Leaves `job`, which must hold no secret, for one server. If a crash loses it, the sweep finds the work.
     pub async fn leave_job(&self, job: &str) -> Result<(), ServiceError> {
         let sql = "WITH job AS (INSERT INTO a2a_gateway.jobs (job) VALUES ($1)) SELECT a2a_gateway.notify(ARRAY[$2])";
         self.pool.query(sql, &[(&job, Type::TEXT), (&JOBS_WAIT, Type::TEXT)]).await.map(drop)

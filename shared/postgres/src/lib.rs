@@ -51,7 +51,11 @@ impl Postgres {
     /// tables, a database reads as empty.
     pub async fn open(settings: Settings, keys: SecretKeys) -> Result<Self, OpenError> {
         let (pool, keys) = (Pool::new(settings)?, DataKeys::new(keys));
-        let has_tables = schema::version(&**pool.connection().await?).await? > 0;
+        let connection = pool.connection().await?;
+        // A pooler takes the connection although its database is down.
+        let version = tokio::time::timeout(pool::TIMEOUT, schema::version(&**connection)).await;
+        let has_tables = version.map_err(|late| ServiceError::transient("PostgreSQL", late))?? > 0;
+        drop(connection);
         let database = Self { pool, keys, has_tables: has_tables.into() };
         if has_tables {
             database.load_keys().await?;

@@ -8,7 +8,7 @@ use std::future::poll_fn;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use domain::TaskId;
+use domain::{Position, TaskId};
 use engine::ServiceError;
 use engine::notices::Watchers;
 use tokio::sync::Notify;
@@ -22,7 +22,7 @@ use crate::pool::failed;
 /// A payload is this, or else lines of a task's id and its position.
 pub(crate) const JOBS_WAIT: &str = "jobs";
 /// A payload must be under 8,000 bytes.
-const TASKS_PER_PAYLOAD: usize = 128;
+const TASKS_PER_PAYLOAD: usize = 100;
 /// Under load, what changes within this time goes out together.
 const LEAST_GAP: Duration = Duration::from_millis(10);
 const HEARTBEAT: Duration = Duration::from_secs(3);
@@ -44,12 +44,12 @@ pub struct Notices {
 
 #[derive(Default)]
 struct Unsent {
-    positions: Mutex<HashMap<TaskId, u64>>,
+    positions: Mutex<HashMap<TaskId, Position>>,
     has_grown: Notify,
 }
 
 impl Unsent {
-    fn positions(&self) -> MutexGuard<'_, HashMap<TaskId, u64>> {
+    fn positions(&self) -> MutexGuard<'_, HashMap<TaskId, Position>> {
         self.positions.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -63,7 +63,7 @@ impl Notices {
             queue
                 .positions()
                 .entry(task)
-                .and_modify(|it| *it = position.max(*it))
+                .and_modify(|it| *it = position.with(*it))
                 .or_insert(position);
             queue.has_grown.notify_one();
         });
@@ -84,8 +84,10 @@ impl Notices {
     pub async fn flush(&self) {
         let _sending = self.sending.lock().await;
         let positions = std::mem::take(&mut *self.unsent.positions());
-        let lines: Vec<_> =
-            positions.iter().map(|(task, position)| format!("{task} {position}\n")).collect();
+        let lines: Vec<_> = positions
+            .iter()
+            .map(|(task, at)| format!("{task} {} {}\n", at.version, at.seq))
+            .collect();
         if !lines.is_empty() {
             self.send(lines.chunks(TASKS_PER_PAYLOAD).map(<[_]>::concat).collect()).await;
         }
@@ -163,10 +165,16 @@ impl Notices {
         if payload == JOBS_WAIT {
             return self.jobs_wait.notify_one();
         }
-        for (task, position) in payload.lines().filter_map(|line| line.split_once(' ')) {
-            if let (Ok(task), Ok(position)) = (task.parse(), position.parse()) {
-                self.watchers.receive(task, position);
-            }
+        let notice = |line: &str| {
+            let mut words = line.split(' ');
+            let task = words.next()?.parse().ok()?;
+            Some((
+                task,
+                Position { version: words.next()?.parse().ok()?, seq: words.next()?.parse().ok()? },
+            ))
+        };
+        for (task, position) in payload.lines().filter_map(notice) {
+            self.watchers.receive(task, position);
         }
     }
 }

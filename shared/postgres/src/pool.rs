@@ -12,7 +12,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use crate::{Settings, tls};
 
 /// For a free connection, and then for the statement.
-const TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) type Parameter<'a> = (&'a (dyn ToSql + Sync), Type);
 
@@ -57,15 +57,22 @@ impl Pool {
         parameters: &[Parameter<'_>],
     ) -> Result<Vec<Row>, ServiceError> {
         let connection = self.connection().await?;
-        let rows = timeout(TIMEOUT, connection.query_typed(sql, parameters)).await;
-        let rows = rows.map_err(|_| ServiceError::unavailable("PostgreSQL did not answer in time"));
+        let rows = match timeout(TIMEOUT, connection.query_typed(sql, parameters)).await {
+            Ok(rows) => rows.map_err(failed),
+            Err(_) => {
+                // Otherwise, statements that wait for a lock would use up the server's connections.
+                let (statement, tls) = (connection.cancel_token(), self.tls.clone());
+                tokio::spawn(timeout(TIMEOUT, async move { statement.cancel_query(tls).await }));
+                Err(ServiceError::unavailable("PostgreSQL did not answer in time"))
+            }
+        };
         // The connection may lead nowhere, or to a server that has become a standby.
-        rows.and_then(|rows| rows.map_err(failed)).inspect_err(|_| drop(Object::take(connection)))
+        rows.inspect_err(|_| drop(Object::take(connection)))
     }
 }
 
-/// All but bad data may heal: a restart, a failover, a restore, a full disk or a changed password.
-/// A run that has its answer keeps it through any of those.
+/// All but bad data may heal: a restart, a failover, a full disk or a changed password. So a run that
+/// has its answer keeps trying.
 pub(crate) fn failed(error: tokio_postgres::Error) -> ServiceError {
     match error.code().map(|code| code.code()) {
         Some("40001" | "40P01") => ServiceError::Conflict,

@@ -75,7 +75,10 @@ impl FromStr for Settings {
             }
         }
 
-        let parsed = format!("postgres://{address}?{}", passed_on.join("&")).parse::<Config>();
+        // The client takes any `@` for the end of the credentials.
+        let parsed = format!("postgres://{address}?{}", passed_on.join("&"))
+            .replace('@', "%40")
+            .parse::<Config>();
         let mut config = parsed.map_err(|error| {
             std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
         })?;
@@ -170,6 +173,7 @@ mod tests {
         for (options, mode, check) in [
             ("", Prefer, Unchecked),
             ("?sslmode=disable", Disable, Unchecked),
+            ("?user=me@server&application_name=a@b", Prefer, Unchecked),
             (
                 "?sslmode=require&channel_binding=require&options=endpoint%3Dep-1",
                 Require,

@@ -117,7 +117,7 @@ impl ServerCertVerifier for Verifier {
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
         let key = x509_cert::Certificate::from_der(own)
-            .and_then(|it| it.tbs_certificate.subject_public_key_info.to_der())
+            .and_then(|it| it.tbs_certificate().subject_public_key_info().to_der())
             .map_err(|_| CertificateError::BadEncoding)?;
         crypto::verify_tls13_signature_with_raw_key(
             message,

@@ -66,11 +66,6 @@ impl ErrorKind {
         self.row().1
     }
 
-    /// The name of the gRPC status.
-    pub const fn grpc_status(self) -> &'static str {
-        self.row().2
-    }
-
     /// With [`Error::DOMAIN`], this is the error's `google.rpc.ErrorInfo`.
     pub const fn reason(self) -> &'static str {
         self.row().3

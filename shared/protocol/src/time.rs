@@ -11,6 +11,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 pub struct Time(pub u64);
 
 impl Time {
+    pub const NEVER: Self = Self(u64::MAX);
+
     pub fn seconds(self) -> u64 {
         self.0 / 1000
     }

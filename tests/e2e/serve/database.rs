@@ -125,6 +125,8 @@ async fn check_knows_the_limits_of_each_deployment() {
     site.run(&["check", "gateway.json5"]).await.unwrap();
     let on_lambda = output(cli(site.folder.path()).args(["check", "gateway.json5"])).await;
     assert!(on_lambda.unwrap_err().contains("a worker lives 900 s"));
+    let both = ["--stack", "prod", "peer", "list", "--database", &site.url];
+    assert!(site.run(&both).await.unwrap_err().contains("cannot be used with"));
     site.write_config(json!({ "advertisedGrpc": "https://gateway.example.com" }));
     assert!(
         site.run(&["check", "gateway.json5"]).await.unwrap_err().contains("expected host:port")

@@ -110,27 +110,22 @@ async fn a_full_server_drops_strangers_for_peers_and_never_a_peer() {
 
 #[tokio::test]
 #[ignore = "make test-postgres"]
-async fn a_flood_of_wrong_tokens_gets_429_and_a_peer_gets_through() {
+async fn a_database_that_hangs_gives_503_and_is_not_filled_with_connections() {
     let site = Site::applied(json!({})).await;
     let (_server, ann) = site.serve(&[]).await;
-    assert_eq!(ann.knock().await, 200);
-    // Their checks wait for this lock, so their turns cannot come, however fast the machine is.
+    let task = ann.send("hi", json!({})).await;
     let sql = crate::database::connect(&site.url).await;
     sql.batch_execute("BEGIN; LOCK a2a_gateway.items").await.unwrap();
-    let wrong: Vec<_> =
-        (0..40).map(|number| ann.with_token(&format!("a-token-that-is-wrong-{number}"))).collect();
-    let statuses = join_all(wrong.iter().map(Peer::knock));
-    let peer = async {
-        let waiting =
-            "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
-        eventually("the checks", async || (site.count(waiting).await >= 4).then_some(())).await;
-        ann.knock().await
-    };
-    let (statuses, own) = tokio::join!(statuses, peer);
-    assert!(
-        own == 200 && statuses.iter().filter(|it| **it == 429).count() >= 30,
-        "{own} {statuses:?}"
-    );
+    let wrong = |number| ann.with_token(&format!("a-token-that-is-wrong-{number}"));
+    let callers: Vec<_> = (0..20).flat_map(|number| [wrong(number), ann.clone()]).collect();
+    for _ in 0..2 {
+        let replies =
+            join_all(callers.iter().map(|it| it.exchange(call("GetTask", id_of(&task))))).await;
+        assert!(replies.iter().all(|reply| reply.0 == 503), "{replies:?}");
+    }
+    let waiting =
+        "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    eventually("the cancels", async || (site.count(waiting).await <= 8).then_some(())).await;
     sql.batch_execute("ROLLBACK").await.unwrap();
-    assert_eq!(wrong[0].knock().await, 401);
+    assert_eq!((ann.get(&task).await, wrong(0).knock().await), (task, 401));
 }

@@ -71,7 +71,7 @@ async fn a_change_reaches_another_process_as_a_notice() {
         })
         .await;
         site.run(&["tasks", "cancel", id]).await.unwrap();
-        watch.news(0).await;
+        watch.news(Default::default()).await;
     };
     tokio::select! {
         () = notices.listen() => unreachable!(),

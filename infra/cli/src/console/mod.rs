@@ -38,7 +38,7 @@ struct Access {
 }
 
 pub(crate) async fn run(target: Target, port: u16, out: OutputFormat) -> Result<()> {
-    let listener = dev::listen(port)?;
+    let listener = dev::listen("--port", port)?;
     let port = listener.local_addr()?.port();
     let secret =
         format!("{:032x}{:032x}", target.operator.engine.random(), target.operator.engine.random());

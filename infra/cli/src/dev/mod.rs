@@ -6,7 +6,6 @@ use std::fs::{DirBuilder, File};
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use aws::Dynamo;
@@ -24,8 +23,6 @@ use crate::host::{self, Host, HostOptions, MAX_CONNECTIONS, PublicUrl, Service, 
 use crate::target::{self, DEV_STACK, Deployment, DevAccess, Target};
 use crate::terminal;
 
-const DELETE_EXPIRED_EVERY: Duration = Duration::from_secs(10);
-
 pub(crate) async fn run(args: &TargetArgs, options: &Dev) -> Result<()> {
     ensure!(args.stack.is_none(), "`dev` runs locally; leave out --stack");
     ensure!(args.database.is_none(), "`dev` has a store of its own; for --database, use `serve`");
@@ -33,7 +30,7 @@ pub(crate) async fn run(args: &TargetArgs, options: &Dev) -> Result<()> {
     let _lock = lock_folder(&folder)?;
     runtime::start_logs(std::io::stderr);
 
-    let private = listen(0)?;
+    let private = listen("--port", 0)?;
     let access = DevAccess {
         endpoint: format!("http://{}", private.local_addr()?),
         key: format!("{:032X}", System.bits()),
@@ -44,9 +41,14 @@ pub(crate) async fn run(args: &TargetArgs, options: &Dev) -> Result<()> {
             (Functions::Watched(url.clone()), Deployment::local().at(url.to_string(), FORMAT))
         }
         None => {
-            listeners.push((listen(options.port)?, Service::Http));
-            listeners
-                .extend(options.grpc_port.map(listen).transpose()?.map(|it| (it, Service::Grpc)));
+            listeners.push((listen("--port", options.port)?, Service::Http));
+            listeners.extend(
+                options
+                    .grpc_port
+                    .map(|port| listen("--grpc-port", port))
+                    .transpose()?
+                    .map(|it| (it, Service::Grpc)),
+            );
             let own = format!("http://{}", listeners[0].0.local_addr()?);
             let deployment = Deployment::self_hosted().at(format!("{own}/"), FORMAT);
             (Functions::Here(local_host(own, &access, &folder)?), deployment)
@@ -83,7 +85,7 @@ pub(crate) async fn run(args: &TargetArgs, options: &Dev) -> Result<()> {
 
     let delete_expired = async {
         loop {
-            tokio::time::sleep(DELETE_EXPIRED_EVERY).await;
+            tokio::time::sleep(host::DELETE_EXPIRED_EVERY).await;
             tokio::task::block_in_place(|| database.sweep_ttl())?;
         }
     };
@@ -117,9 +119,8 @@ fn local_host(own: String, access: &DevAccess, folder: &Path) -> Result<Arc<Host
     )
 }
 
-pub(crate) fn listen(port: u16) -> Result<TcpListener> {
-    let listener = host::bind((Ipv4Addr::LOCALHOST, port).into());
-    listener.with_context(|| format!("cannot listen on port {port}; choose another with --port"))
+pub(crate) fn listen(option: &str, port: u16) -> Result<TcpListener> {
+    host::bind(option, (Ipv4Addr::LOCALHOST, port).into())
 }
 
 pub(crate) async fn serve(listener: TcpListener, router: axum::Router) -> std::io::Result<()> {

@@ -53,8 +53,13 @@ impl Services {
             .with_state(services)
     }
 
-    async fn run_worker(&self, payload: Bytes) -> Result<Bytes> {
+    async fn run_worker(&self, payload: Bytes, is_async: bool) -> Result<Bytes> {
         match &self.functions {
+            // A stop waits for the jobs that come this way.
+            Functions::Here(host) if is_async => {
+                host.engine.ports.invoker.invoke(&serde_json::from_slice(&payload)?).await?;
+                Ok(Bytes::new())
+            }
             Functions::Here(host) => {
                 let job = serde_json::from_slice(&payload)?;
                 Ok(serde_json::to_vec(&host.workers.run(job, Reporter::default()).await?)?.into())
@@ -97,15 +102,9 @@ async fn dynamodb(State(services): ServicesState, headers: HeaderMap, body: Byte
 
 async fn invoke(State(services): ServicesState, headers: HeaderMap, payload: Bytes) -> Response {
     let is_async = headers.get("x-amz-invocation-type").is_some_and(|kind| kind == "Event");
-    if let (true, Functions::Here(host), Ok(job)) =
-        (is_async, &services.functions, serde_json::from_slice(&payload))
-    {
-        _ = host.engine.ports.invoker.invoke(&job).await;
-        return StatusCode::ACCEPTED.into_response();
-    }
     let run = tokio::spawn(async move {
         services
-            .run_worker(payload)
+            .run_worker(payload, is_async)
             .await
             .inspect_err(|error| tracing::error!(%error, "the worker failed"))
     });

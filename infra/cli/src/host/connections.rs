@@ -1,7 +1,7 @@
 //! Accepts connections, and bounds how many there are and how long an idle or slow one stays.
 //!
-//! A connection is trusted once it has carried a peer's token. Any other is closed after seconds,
-//! and is the first to go when the server is full.
+//! A connection is trusted once it has carried a peer's call. Any other is closed after seconds, and
+//! is the first to go when the server is full.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -11,24 +11,26 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
+use anyhow::Context;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_io_timeout::TimeoutStream;
+use tokio_util::sync::CancellationToken;
 
 use super::{Host, admin, calls};
 
 const HEADER_BYTES: usize = 32 * 1024;
-/// A connection that is not trusted takes no new request after this, and is cut after as long again.
+/// A connection without a peer's call takes no new request after this, and is cut after as long again.
 const STRANGER_STAYS: Duration = Duration::from_secs(10);
-/// Longer than the 60 s of the usual proxies, so that it is they who close an idle connection.
+/// The same for a trusted one. It is longer than the usual proxies' 60 s, so that it is they who close.
 const IDLE: Duration = Duration::from_secs(75);
 /// How long a client may take none of its reply.
-const STALLED: Duration = Duration::from_secs(30);
+pub(super) const STALLED: Duration = Duration::from_secs(30);
 const GRPC_CALLS_PER_CONNECTION: u32 = 1000;
 const BACKLOG: u32 = 4096;
 
@@ -48,17 +50,28 @@ pub(super) struct Connections {
     untrusted: Mutex<VecDeque<Weak<Connection>>>,
 }
 
+#[derive(Default)]
 pub(super) struct Connection {
     is_trusted: AtomicBool,
-    evicted: Notify,
+    /// How many of its calls are peers'.
+    peer_calls: watch::Sender<usize>,
+    closed: CancellationToken,
 }
 
-pub(crate) fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    // So that a restart finds its port free. On Windows it would let two servers share one.
-    socket.set_reuseaddr(cfg!(unix))?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
+/// Keeps its connection open.
+pub(super) struct PeerCall(Arc<Connection>);
+
+/// `option` is the one that chose the address.
+pub(crate) fn bind(option: &str, address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        // So that a restart finds its port free. On Windows it would let two servers share one.
+        socket.set_reuseaddr(cfg!(unix))?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    listen()
+        .with_context(|| format!("cannot listen on {address}; choose another port with {option}"))
 }
 
 /// Raises the limit on open files, and returns how many of `wanted` connections fit in it. Each may
@@ -81,16 +94,32 @@ pub(super) fn within_open_files(wanted: usize) -> usize {
 }
 
 impl Connection {
-    pub(super) fn trust(&self) {
+    pub(super) fn peer_call(self: &Arc<Self>) -> PeerCall {
         self.is_trusted.store(true, Relaxed);
+        self.peer_calls.send_modify(|calls| *calls += 1);
+        PeerCall(self.clone())
     }
 
-    /// Returns after `span`, or never if the connection is trusted by then.
-    async fn untrusted_after(&self, span: Duration) {
-        sleep(span).await;
-        if self.is_trusted.load(Relaxed) {
-            std::future::pending().await
+    /// Returns when it has gone without a peer's call for as long as it may.
+    async fn unused(&self) {
+        let mut calls = self.peer_calls.subscribe();
+        loop {
+            drop(calls.wait_for(|calls| *calls == 0).await);
+            let span = if self.is_trusted.load(Relaxed) { IDLE } else { STRANGER_STAYS };
+            if timeout(span, calls.changed()).await.is_err() {
+                return;
+            }
         }
+    }
+
+    fn may_be_evicted(&self) -> bool {
+        !(self.is_trusted.load(Relaxed) || self.closed.is_cancelled())
+    }
+}
+
+impl Drop for PeerCall {
+    fn drop(&mut self) {
+        self.0.peer_calls.send_modify(|calls| *calls -= 1);
     }
 }
 
@@ -106,21 +135,20 @@ impl Connections {
     /// The queue, with one that is still open and untrusted in front.
     fn untrusted(&self) -> MutexGuard<'_, VecDeque<Weak<Connection>>> {
         let mut queue = self.untrusted.lock().unwrap_or_else(PoisonError::into_inner);
-        while queue
-            .pop_front_if(|it| it.upgrade().is_none_or(|it| it.is_trusted.load(Relaxed)))
-            .is_some()
-        {}
+        while queue.pop_front_if(|it| it.upgrade().is_none_or(|it| !it.may_be_evicted())).is_some()
+        {
+        }
         queue
     }
 
     /// Unset if all connections are trusted ones.
     async fn admit(&self) -> Option<(Arc<Connection>, OwnedSemaphorePermit)> {
         if self.free.available_permits() == 0 {
-            self.untrusted().pop_front()?.upgrade()?.evicted.notify_one();
+            self.untrusted().pop_front()?.upgrade()?.closed.cancel();
         }
         let place =
             timeout(Duration::from_secs(1), self.free.clone().acquire_owned()).await.ok()?.ok()?;
-        let connection = Arc::new(Connection { is_trusted: false.into(), evicted: Notify::new() });
+        let connection = Arc::<Connection>::default();
         self.untrusted().push_back(Arc::downgrade(&connection));
         Some((connection, place))
     }
@@ -151,9 +179,10 @@ pub(super) async fn accept(host: Arc<Host>, listener: TcpListener, service: Serv
             let _held = (place, open);
             tokio::select! {
                 () = secure(&host, stream, service, &connection) => {}
-                () = connection.untrusted_after(2 * STRANGER_STAYS) => {}
-                () = connection.evicted.notified() => {}
+                () = async { connection.unused().await; connection.unused().await } => {}
+                () = connection.closed.cancelled() => {}
             }
+            connection.closed.cancel();
         });
     }
 }
@@ -197,7 +226,7 @@ async fn converse(
     });
     let closing = async {
         tokio::select! {
-            () = connection.untrusted_after(STRANGER_STAYS) => {}
+            () = connection.unused() => {}
             // A connection that was only just accepted gets time for its first request.
             () = async { tokio::join!(host.stopping.cancelled(), sleep(Duration::from_secs(1))); } => {}
         }
@@ -213,10 +242,7 @@ async fn converse(
         drive(served, closing, http2::Connection::graceful_shutdown).await
     } else {
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new())
-            .max_header_size(HEADER_BYTES)
-            .max_buf_size(2 * HEADER_BYTES)
-            .header_read_timeout(IDLE);
+        http.max_header_size(HEADER_BYTES).max_buf_size(2 * HEADER_BYTES).header_read_timeout(None);
         let served = Box::pin(http.serve_connection(TokioIo::new(stream), handler));
         drive(served, closing, http1::Connection::graceful_shutdown).await
     }

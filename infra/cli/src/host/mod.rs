@@ -1,13 +1,13 @@
 //! The whole gateway in one long-running process. `serve` and `dev` give it a store.
 //!
 //! It stands in for Lambda with [`workers`], and for API Gateway with [`connections`], [`calls`]
-//! and [`strangers`].
+//! and [`callers`].
 
 mod admin;
+mod callers;
 mod calls;
 mod connections;
 mod metrics;
-mod strangers;
 mod tls;
 mod workers;
 
@@ -15,23 +15,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use domain::Time;
 use engine::ports::{Invoker, Notifier, Ports};
 use engine::{Engine, SweepLimits};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::callers::Callers;
 pub(crate) use self::calls::PublicUrl;
 use self::connections::Connections;
 pub(crate) use self::connections::{Service, bind};
 use self::metrics::HostMetrics;
-use self::strangers::Strangers;
 pub(crate) use self::tls::Certificate;
 pub(crate) use self::workers::Workers;
 
-/// Nothing cuts a request or a run off here.
-const NO_DEADLINE: Time = Time(u64::MAX);
+pub(crate) const DELETE_EXPIRED_EVERY: Duration = Duration::from_secs(10);
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
 const SWEEP_LIMITS: SweepLimits = SweepLimits { wakes_per_second: 200, runs: 5000 };
 /// After the last run, for the replies that are still on their way.
@@ -54,7 +52,7 @@ pub(crate) struct Host {
     pub(crate) metrics: Arc<HostMetrics>,
     url: PublicUrl,
     certificate: Option<Arc<Certificate>>,
-    strangers: Strangers,
+    callers: Callers,
     connections: Connections,
     /// Apart, so that a full server can still be asked how it is.
     admin_connections: Connections,
@@ -76,7 +74,7 @@ impl Host {
             metrics,
             url,
             certificate,
-            strangers: Strangers::default(),
+            callers: Callers::default(),
             connections: Connections::new(connections::within_open_files(max_connections)),
             admin_connections: Connections::new(ADMIN_CONNECTIONS),
             open: TaskTracker::new(),

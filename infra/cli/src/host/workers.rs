@@ -5,12 +5,12 @@ use std::sync::{Arc, Weak};
 use anyhow::Result;
 use async_trait::async_trait;
 use backends::HttpWebhookClient;
+use domain::Time;
 use engine::ServiceError;
 use engine::ports::{CallError, Invoker, Job, Notifier, Ports, Reports, WorkerPorts};
 use engine::worker::{JobResult, Reporter, Worker};
 use tokio_util::task::TaskTracker;
 
-use super::NO_DEADLINE;
 use crate::target::local_backends;
 
 pub(crate) struct Workers {
@@ -52,7 +52,7 @@ impl Workers {
         job: Job,
         reporter: Reporter,
     ) -> Result<JobResult, ServiceError> {
-        self.worker.handle(job, reporter, NO_DEADLINE, &uuid::Uuid::new_v4().to_string()).await
+        self.worker.handle(job, reporter, Time::NEVER, &uuid::Uuid::new_v4().to_string()).await
     }
 
     fn spawn(self: Arc<Self>, job: Job, reporter: Reporter) {

@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use aws::SnsNotifier;
 use domain::config::is_loopback;
 use engine::ports::{Notifier, Unused};
@@ -17,10 +17,11 @@ use tokio::time::{sleep, timeout};
 pub(crate) use self::left_jobs::ask;
 pub(crate) use self::servers::{Server, own_url};
 use crate::args::{Serve, TargetArgs, misuse};
-use crate::host::{self, Certificate, Host, HostOptions, PublicUrl, Service, StopSignals};
+use crate::host::{
+    Certificate, DELETE_EXPIRED_EVERY, Host, HostOptions, PublicUrl, Service, StopSignals, bind,
+};
 use crate::target::{Database, standard_aws_settings};
 
-const DELETE_EXPIRED_EVERY: Duration = Duration::from_secs(10);
 /// For telling the database that this server has gone, which it would soon see for itself.
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -38,10 +39,6 @@ pub(crate) async fn run(args: &TargetArgs, options: Serve) -> Result<()> {
     database.ensure_tables()?;
 
     let signals = StopSignals::new()?;
-    let bind = |option: &str, address| {
-        host::bind(address)
-            .with_context(|| format!("cannot listen on {address}; choose another with {option}"))
-    };
     let http = bind("--listen", options.listen)?;
     let grpc = options.grpc.map(|address| bind("--grpc", address)).transpose()?;
     let admin = options.admin.map(|address| bind("--admin", address)).transpose()?;

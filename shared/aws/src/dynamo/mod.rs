@@ -279,13 +279,14 @@ impl Table for Dynamo {
         member: &str,
         capacity: usize,
     ) -> Result<Option<Vec<String>>, ServiceError> {
+        let if_empty = if capacity > 0 { "attribute_not_exists(holders) OR " } else { "" };
         let update = self
             .update(key)
             .update_expression("SET v = :v ADD holders :new")
             // `contains` lets a retry of a write that did happen succeed.
-            .condition_expression(
-                "attribute_not_exists(holders) OR size(holders) < :capacity OR contains(holders, :member)",
-            )
+            .condition_expression(format!(
+                "{if_empty}size(holders) < :capacity OR contains(holders, :member)"
+            ))
             .expression_attribute_values(":new", AttributeValue::Ss(vec![member.to_owned()]))
             .expression_attribute_values(":member", text(member))
             .expression_attribute_values(":capacity", number(capacity as u64));

@@ -3,12 +3,12 @@
 //! They only save time and reads. Any of them may be lost, and the log is still the one authority.
 
 use async_trait::async_trait;
-use domain::TaskId;
+use domain::{Position, TaskId};
 
 /// [`crate::notices::Watchers`] is the implementation. Behind this trait, no function links it.
 pub trait Changes: Send + Sync {
-    /// The stored task has reached this [`domain::Log::position`].
-    fn publish(&self, task: TaskId, position: u64);
+    /// The stored task has reached this position.
+    fn publish(&self, task: TaskId, position: Position);
 
     fn watch(&self, task: TaskId) -> Box<dyn Watch>;
 }
@@ -17,11 +17,11 @@ pub trait Changes: Send + Sync {
 #[async_trait]
 pub trait Watch: Send + Sync {
     /// Returns at the next notice of a later position. It may be dropped before then.
-    async fn news(&mut self, position: u64);
+    async fn news(&mut self, position: Position);
 
     /// Whether the copy may be out of date. If so, the caller reads the task.
-    fn needs_read(&mut self, position: u64) -> bool;
+    fn needs_read(&mut self, position: Position) -> bool;
 
-    /// That read brought nothing, so another is needed.
-    fn read_failed(&mut self);
+    /// That read has succeeded.
+    fn was_read(&mut self);
 }

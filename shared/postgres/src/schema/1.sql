@@ -189,10 +189,9 @@ END $$;
 
 -- All of a peer's calls lock one counter, so its commits do not wait for the disk. Whatever is stored
 -- because of a count commits later, and takes the count to the disk with it.
-CREATE FUNCTION a2a_gateway.skip_flush() RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-  setting text = set_config('synchronous_commit', 'off', true);
-BEGIN END $$;
+CREATE FUNCTION a2a_gateway.skip_flush() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+  PERFORM set_config('synchronous_commit', 'off', true);
+END $$;
 
 CREATE FUNCTION a2a_gateway.update_window(
   _pk text, _sk text, _calls bigint, _max_total bigint, _second text, _spent text[],
@@ -221,7 +220,7 @@ BEGIN
     RETURN NULL;
   END IF;
   PERFORM a2a_gateway.skip_flush();
-  INSERT INTO a2a_gateway.counters AS old VALUES (_pk, _sk, 1)
+  INSERT INTO a2a_gateway.counters AS old SELECT _pk, _sk, 1 WHERE _capacity > 0
     ON CONFLICT (pk, sk) DO UPDATE SET total = old.total + 1 WHERE old.total < _capacity
     RETURNING total INTO size;
   IF size IS NULL THEN

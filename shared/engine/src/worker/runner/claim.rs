@@ -6,7 +6,7 @@ use domain::history::Session;
 use domain::outline::Need;
 use domain::queue::Admissions;
 use domain::step::{Connection, WorkerState};
-use domain::{Cause, Draft, Head, Phase, Refusal, WorkerId};
+use domain::{Cause, Draft, Head, Phase, Refusal, Time, WorkerId};
 use futures_util::future::OptionFuture;
 
 use super::Runner;
@@ -34,6 +34,11 @@ impl Runner<'_> {
     pub(super) async fn claim(&mut self, in_turn: bool) -> Result<(), UpdateError> {
         let (engine, seen) = (self.engine, self.log.head.clone());
         let (id, mut update) = (WorkerId(engine.ports.random.id()), Update::new(engine));
+        // A claim that failed may have happened, and its task would fail uncalled. So where no
+        // invocation is billed for the wait, this lasts through an outage.
+        if self.deadline == Time::NEVER {
+            update = update.until(self.deadline);
+        }
         let prepared = loop {
             let admissions = if in_turn { Some(engine.admissions(&seen).await?) } else { None };
             let is_let_in = admissions.is_none_or(|it| it.let_in());
