@@ -23,6 +23,8 @@ use axum::Router;
 use axum::serve::ListenerExt;
 use clap::Parser;
 use serde_json::json;
+// Only the tests use it. As a dev-dependency, its features would have the AWS SDK built twice.
+use tempfile as _;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
