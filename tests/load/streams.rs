@@ -27,6 +27,9 @@ pub(crate) struct Options {
     /// How long to time first tokens while they are open
     #[arg(long)]
     seconds: u64,
+    /// The server's process, whose memory is read while they are open
+    #[arg(long)]
+    pid: u32,
 }
 
 async fn read_until(response: &mut Response, wanted: &str) -> Result<()> {
@@ -51,7 +54,7 @@ async fn to_end(mut response: Response) -> Result<()> {
     Ok(response.bytes().await.map(drop)?)
 }
 
-pub(crate) async fn run(Options { url, token, agent, count, seconds }: Options) -> Result<()> {
+pub(crate) async fn run(Options { url, token, agent, count, seconds, pid }: Options) -> Result<()> {
     let http = crate::client()?;
     let send = |text: &str| {
         let message = json!({ "messageId": uuid::Uuid::new_v4(), "role": "ROLE_USER", "parts": [{ "text": text }] });
@@ -75,9 +78,14 @@ pub(crate) async fn run(Options { url, token, agent, count, seconds }: Options) 
         tokio::try_join!(to_end(response), async { Ok(model.bytes().await?) })?;
     }
     ensure!(held.iter().all(|stream| !stream.is_finished()), "a stream ended early");
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let peak = status
+        .split_once("VmHWM:")
+        .and_then(|it| it.1.split_whitespace().next()?.parse::<f64>().ok());
+    let (gateway, direct) = (crate::percentiles(through), crate::percentiles(straight));
     println!(
         "{}",
-        json!({ "gateway": crate::percentiles(through), "direct": crate::percentiles(straight) })
+        json!({ "gateway": gateway, "direct": direct, "mib": peak.map(|kib| kib / 1024.0) })
     );
 
     http.post(format!("{agent}/release")).send().await?;

@@ -27,7 +27,7 @@ impl TaskWatch {
         log: &mut Log,
     ) -> Result<(), ServiceError> {
         if self.0.as_mut().is_none_or(|watch| watch.needs_read(log.position())) {
-            engine.refresh(log).await?;
+            Box::pin(engine.refresh(log)).await?;
             self.0.iter_mut().for_each(|watch| watch.was_read());
         }
         Ok(())

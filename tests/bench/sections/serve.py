@@ -65,15 +65,28 @@ def streams(lab: Lab) -> Section:
     with site(lab) as here, (gateway := here.gateway()).serve() as server:
         for held, span in [(0, seconds // 2), (count, seconds)]:
             options = [f"--agent={here.agent}", f"--count={held}", f"--seconds={span}"]
+            options.append(f"--pid={server.process.pid}")
             got = load("streams", gateway.endpoint, "--token", gateway.tokens["bench"], *options)
             added = [got["gateway"][it] - got["direct"][it] for it in ("p50", "p99")]
-            rows.append((held, peak_mib(server.process.pid), *added, got["gateway"]["count"]))
+            rows.append(
+                (held, got["mib"], peak_mib(server.process.pid), *added, got["gateway"]["count"])
+            )
     yield (
         "Each open stream is a running task with a connection to the model, and gets a token every"
         " 10 s. Meanwhile, other streamed sends are timed to their first token, in turns with the"
         " same call straight to the model. At the end, every stream must complete."
     )
-    yield table(["open streams", "peak MiB", "added ms, p50", "added ms, p99", "samples"], rows)
+    yield table(
+        [
+            "open streams",
+            "peak MiB",
+            "as all end at once",
+            "added ms, p50",
+            "added ms, p99",
+            "samples",
+        ],
+        rows,
+    )
     yield Target(f"serve: memory with {count:,} open streams", rows[-1][1], 300, " MiB")
 
 

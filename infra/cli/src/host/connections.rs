@@ -179,7 +179,6 @@ pub(super) async fn accept(host: Arc<Host>, listener: TcpListener, service: Serv
             let _held = (place, open);
             tokio::select! {
                 () = secure(&host, stream, service, &connection) => {}
-                () = async { connection.unused().await; connection.unused().await } => {}
                 () = connection.closed.cancelled() => {}
             }
             connection.closed.cancel();
@@ -202,7 +201,8 @@ async fn secure(
     match host.certificate.as_ref().filter(|_| service != Service::Admin) {
         None => Box::pin(converse(host, stream, service, connection)).await,
         Some(certificate) => {
-            if let Ok(stream) = Box::pin(certificate.acceptor(service).accept(stream)).await {
+            let handshake = timeout(STRANGER_STAYS, certificate.acceptor(service).accept(stream));
+            if let Ok(Ok(stream)) = Box::pin(handshake).await {
                 Box::pin(converse(host, Box::new(stream), service, connection)).await
             }
         }
@@ -224,13 +224,6 @@ async fn converse(
             })
         }
     });
-    let closing = async {
-        tokio::select! {
-            () = connection.unused() => {}
-            // A connection that was only just accepted gets time for its first request.
-            () = async { tokio::join!(host.stopping.cancelled(), sleep(Duration::from_secs(1))); } => {}
-        }
-    };
     if service == Service::Grpc {
         let mut http = http2::Builder::new(TokioExecutor::new());
         http.timer(TokioTimer::new())
@@ -239,21 +232,33 @@ async fn converse(
             .keep_alive_interval(STALLED)
             .keep_alive_timeout(STALLED);
         let served = Box::pin(http.serve_connection(TokioIo::new(stream), handler));
-        drive(served, closing, http2::Connection::graceful_shutdown).await
+        drive(host, connection, served, http2::Connection::graceful_shutdown).await
     } else {
         let mut http = http1::Builder::new();
         http.max_header_size(HEADER_BYTES).max_buf_size(2 * HEADER_BYTES).header_read_timeout(None);
         let served = Box::pin(http.serve_connection(TokioIo::new(stream), handler));
-        drive(served, closing, http1::Connection::graceful_shutdown).await
+        drive(host, connection, served, http1::Connection::graceful_shutdown).await
     }
 }
 
-/// From `closing` on, the connection finishes its requests and takes no more.
-async fn drive<C: Future>(mut served: Pin<Box<C>>, closing: impl Future, close: fn(Pin<&mut C>)) {
+/// Once it is unused or the server stops, the connection finishes its requests and takes no more.
+async fn drive<C: Future>(
+    host: &Host,
+    connection: &Connection,
+    mut served: Pin<Box<C>>,
+    close: fn(Pin<&mut C>),
+) {
+    let stopping = async {
+        // A connection that was only just accepted gets time for its first request.
+        sleep(Duration::from_secs(1)).await;
+        host.stopping.cancelled().await
+    };
     tokio::select! {
         biased;
         _ = served.as_mut() => return,
-        _ = closing => close(served.as_mut()),
+        () = connection.unused() => {}
+        () = stopping => {}
     }
-    served.await;
+    close(served.as_mut());
+    tokio::select! { _ = served => {}, () = connection.unused() => {} }
 }

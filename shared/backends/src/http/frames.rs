@@ -31,7 +31,9 @@ pub(crate) struct Frames {
 
 impl Frames {
     /// A reply that is one JSON object, whatever was asked for, is one event.
-    pub(crate) fn of(response: Response) -> Self {
+    pub(crate) fn of(mut response: Response) -> Self {
+        // They would keep the buffer that they were read into for as long as the run lasts.
+        *response.headers_mut() = Default::default();
         Self {
             response: Some(response),
             was_cut: false,
@@ -114,6 +116,7 @@ impl Frames {
     /// Reads on, and returns the reply once it is a whole document.
     async fn read(&mut self) -> Result<Option<MessageEvent>, BodyError> {
         let Some(response) = &mut self.response else { return Ok(None) };
+        self.unread = Bytes::new();
         match tokio::time::timeout(self.longest_silence, response.chunk()).await {
             Ok(Ok(Some(chunk))) => self.take_in(chunk)?,
             Ok(Ok(None)) => {

@@ -57,6 +57,8 @@ impl<'a> Reader<'a> {
     }
 
     /// Waits for news, for up to about a second, while the peer's token is accepted.
+    ///
+    /// Every open stream holds this future, so all but its usual wait is boxed.
     pub(super) async fn advance(&mut self, deadline: Time) -> Result<(), Interruption> {
         let now = self.request.engine.now();
         if now >= deadline {
@@ -66,17 +68,17 @@ impl<'a> Reader<'a> {
             return Err(Interruption::Stopping);
         }
         if self.worker.is_none() && now >= self.look_at {
-            self.call_overdue_worker(deadline).await?;
+            Box::pin(self.call_overdue_worker(deadline)).await?;
         }
         match &mut self.worker {
-            None => self.follower.advance(deadline).await?,
+            None => Box::pin(self.follower.advance(deadline)).await?,
             Some(worker) => match timeout(LONGEST_STEP.min(deadline - now), worker.next()).await {
                 Ok(heard) => self.take(heard, deadline).await?,
                 Err(_) if worker.is_starting() || now < self.heard_at + SILENCE => {}
                 Err(_) => self.hang_up().await,
             },
         }
-        self.follower.confirm_token().await
+        Box::pin(self.follower.confirm_token()).await
     }
 
     async fn take(&mut self, heard: Heard, deadline: Time) -> Result<(), Interruption> {
@@ -86,7 +88,7 @@ impl<'a> Reader<'a> {
             Heard::Report(Report::Ending) => self.expects_end = true,
             Heard::Report(Report::Stored { after, entries, head, write }) => {
                 if !self.follower.learn((after, entries), head.map(|head| (*head, write))) {
-                    self.follower.catch_up(deadline).await?;
+                    Box::pin(self.follower.catch_up(deadline)).await?;
                 }
             }
             Heard::Throttled => return Err(Interruption::NoWorker),

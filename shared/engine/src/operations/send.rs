@@ -13,6 +13,7 @@ use domain::outline::Need;
 use domain::send::{Incoming, Sender};
 use domain::webhook::Registration;
 use domain::{Draft, Log, Origin, Pace, TaskId, TaskKey};
+use futures_util::FutureExt;
 use futures_util::future::{OptionFuture, join, try_join3};
 use protocol::{Dialect, Error, ErrorKind, SendMessage};
 
@@ -67,9 +68,9 @@ impl Handler {
                 let timeout = Duration::from_millis(self.request.peer.config.reply_timeout_ms);
                 let wait =
                     self.request.clone().wait(sent, view, timeout, |task| task.state.ends_a_send());
-                Ok(Outcome::Later(Box::pin(
-                    async move { Reply::Sent(wait.await.view_for_send(view)) },
-                )))
+                Ok(Outcome::Later(
+                    wait.map(move |log| Reply::Sent(log.view_for_send(view))).boxed(),
+                ))
             }
             (Err(error), Some(slot)) => {
                 slot.close().await;

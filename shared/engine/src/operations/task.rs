@@ -2,6 +2,7 @@
 
 use domain::limits::KEEP_ALIVE;
 use domain::{CancelOutcome, Pace, Refusal};
+use futures_util::FutureExt;
 use protocol::{Error, ErrorKind, TaskQuery};
 
 use super::wait::ClosesAt;
@@ -40,7 +41,7 @@ impl Handler {
             return Ok(Reply::Task(log.view(view)).into());
         }
         let wait = request.clone().wait((log, None), view, CANCEL_WAIT, cancel_has_outcome);
-        Ok(Outcome::Later(Box::pin(async move { Reply::Task(wait.await.view(view)) })))
+        Ok(Outcome::Later(wait.map(move |log| Reply::Task(log.view(view))).boxed()))
     }
 
     pub(super) async fn subscribe(&mut self, query: &TaskQuery) -> Result<Outcome, Error> {

@@ -66,9 +66,9 @@ impl Worker {
                         Err(UpdateError::Service(error)) => return Err(error),
                     }
                 }
-                Job::Deliver(task) => self.deliver(&task, deadline).await?,
+                Job::Deliver(task) => Box::pin(self.deliver(&task, deadline)).await?,
                 Job::Probe { tenant, agent } => {
-                    return self.probe(&tenant, &agent).await;
+                    return Box::pin(self.probe(&tenant, &agent)).await;
                 }
             }
             Ok(None)

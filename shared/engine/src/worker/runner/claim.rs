@@ -55,7 +55,7 @@ impl Runner<'_> {
             let reads = is_let_in.then(|| self.worker.prepare(&task, self.agent));
             let commit = update.try_commit(&mut self.log, draft, None);
             let (change, prepared) = tokio::join!(biased; commit, OptionFuture::from(reads));
-            self.claim_to_announce = change?;
+            self.claim_to_announce = change?.map(Box::new);
             if self.claim_to_announce.is_some() {
                 break prepared;
             }

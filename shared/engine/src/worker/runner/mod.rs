@@ -1,4 +1,6 @@
 //! Runs one task: asks [`next_step`] what to do, does it, and asks again.
+//!
+//! A server has thousands of these, which mostly listen. So the large futures of other steps are boxed.
 
 mod call;
 mod claim;
@@ -50,7 +52,7 @@ impl Worker {
         let Some(agent) = engine.agent_of(&log.head).await? else {
             return fail_without_backend(engine, &mut log, claim::AGENT_IS_GONE).await;
         };
-        let runner = Runner {
+        let mut runner = Runner {
             worker: self,
             engine,
             watch: TaskWatch::new(engine, key.id),
@@ -80,7 +82,7 @@ struct Runner<'a> {
     /// When the invocation is cut off.
     deadline: Time,
     reporter: Reporter,
-    claim_to_announce: Option<Change>,
+    claim_to_announce: Option<Box<Change>>,
     turn_recording: Option<TurnRecording>,
     /// Read with the claim.
     credentials: Credentials,
@@ -90,13 +92,14 @@ struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    async fn run(mut self) -> Result<(), UpdateError> {
+    async fn run(&mut self) -> Result<(), UpdateError> {
         let claimed = self.take_steps(|state| state.lease_id.is_some()).await;
         self.reporter.report_claim(&self.log);
         // Waking the next in the queue must not hold up this task's call.
         let engine = self.engine;
-        let announce =
-            OptionFuture::from(self.claim_to_announce.take().map(|it| engine.announce(it)));
+        let announce = OptionFuture::from(
+            self.claim_to_announce.take().map(|it| Box::pin(engine.announce(*it))),
+        );
         let rest = async {
             claimed?;
             self.take_steps(|state| state.lease_id.is_none()).await
@@ -140,15 +143,15 @@ impl Runner<'_> {
         let abilities = self.state.abilities;
         match step {
             Step::Leave | Step::Ignore => {}
-            Step::Claim => self.claim(false).await?,
-            Step::ClaimInTurn => self.claim(true).await?,
-            Step::WaitForHolder => self.wait_for_holder().await?,
+            Step::Claim => Box::pin(self.claim(false)).await?,
+            Step::ClaimInTurn => Box::pin(self.claim(true)).await?,
+            Step::WaitForHolder => Box::pin(self.wait_for_holder()).await?,
             Step::FailWithoutBackend(reason) => {
                 fail_without_backend(self.engine, &mut self.log, reason).await?
             }
 
             Step::RecordIntent => {
-                self.read_key_again().await;
+                Box::pin(self.read_key_again()).await;
                 // If the task is already calling, a try that reported failure did happen.
                 self.commit(|draft| _ = draft.begin_call()).await?;
                 if matches!(self.log.head.phase, Phase::Calling(_)) {
@@ -166,7 +169,7 @@ impl Runner<'_> {
                 self.state.connection = Connection::Following { since: now };
             }
             Step::Stop => {
-                self.read_key_again().await;
+                Box::pin(self.read_key_again()).await;
                 self.events = Some(self.backend().stop(self.log.head.run.clone()));
                 self.state.connection = Connection::Stopping { since: now };
             }
@@ -338,9 +341,9 @@ impl Runner<'_> {
                 draft.append(&output);
                 Ok(change(draft))
             });
-        let (result, change) = update.await?;
+        let (result, change) = Box::pin(update).await?;
         self.reporter.report(&self.log);
-        self.engine.announce(change).await;
+        Box::pin(self.engine.announce(change)).await;
         self.state.used_store(&self.log.head, began, self.engine.now());
         if !output.is_empty() {
             self.state.stored_output(began, self.engine.now());
@@ -395,5 +398,5 @@ async fn fail_without_backend(
         }
         draft.claim(id).map(|()| draft.finish(Ending::Failed(reason.into())))
     };
-    engine.update(log, fail).await
+    Box::pin(engine.update(log, fail)).await
 }
