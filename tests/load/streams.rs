@@ -23,7 +23,10 @@ pub(crate) struct Options {
     #[arg(long)]
     agent: String,
     #[arg(long)]
-    count: usize,
+    tasks: usize,
+    /// Streams of each task: its send, and subscriptions
+    #[arg(long)]
+    readers: usize,
     /// How long to time first tokens while they are open
     #[arg(long)]
     seconds: u64,
@@ -32,14 +35,14 @@ pub(crate) struct Options {
     pid: u32,
 }
 
-async fn read_until(response: &mut Response, wanted: &str) -> Result<()> {
+async fn read_until(response: &mut Response, wanted: &str) -> Result<String> {
     let mut text = String::new();
     while !text.contains(wanted) {
         text.drain(..text.floor_char_boundary(text.len().saturating_sub(400)));
         let chunk = response.chunk().await?.with_context(|| format!("no {wanted} in: {text}"))?;
         text += &String::from_utf8_lossy(&chunk);
     }
-    Ok(())
+    Ok(text)
 }
 
 async fn first_token(request: RequestBuilder) -> Result<(Duration, Response)> {
@@ -54,21 +57,40 @@ async fn to_end(mut response: Response) -> Result<()> {
     Ok(response.bytes().await.map(drop)?)
 }
 
-pub(crate) async fn run(Options { url, token, agent, count, seconds, pid }: Options) -> Result<()> {
+pub(crate) async fn run(
+    Options { url, token, agent, tasks, readers, seconds, pid }: Options,
+) -> Result<()> {
     let http = crate::client()?;
+    let call = |method: &str, params: serde_json::Value| {
+        let call = json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });
+        post(&http, &url, &token, call.to_string()).header("a2a-extensions", TOKENS_EXTENSION)
+    };
     let send = |text: &str| {
         let message = json!({ "messageId": uuid::Uuid::new_v4(), "role": "ROLE_USER", "parts": [{ "text": text }] });
-        let call = json!({ "jsonrpc": "2.0", "id": 1, "method": "SendStreamingMessage", "params": { "message": message } });
-        post(&http, &url, &token, call.to_string()).header("a2a-extensions", TOKENS_EXTENSION)
+        call("SendStreamingMessage", json!({ "message": message }))
     };
     let direct = || {
         http.post(format!("{agent}/openai/chat/completions"))
             .json(&json!({ "messages": [{ "content": PROBE }] }))
     };
 
-    let open = async |_| anyhow::Ok(tokio::spawn(to_end(first_token(send(HOLD)).await?.1)));
+    let open = async |_| {
+        let mut sent = send(HOLD).send().await?;
+        let first = read_until(&mut sent, "\n\n").await?;
+        let id = first
+            .split(r#""id":""#)
+            .nth(1)
+            .and_then(|it| it.split('"').next())
+            .context("no task")?;
+        let mut all = vec![tokio::spawn(to_end(sent))];
+        for _ in 1..readers {
+            let subscription = call("SubscribeToTask", json!({ "id": id })).send().await?;
+            all.push(tokio::spawn(to_end(subscription)));
+        }
+        anyhow::Ok(all)
+    };
     let held: Vec<_> =
-        stream::iter(0..count).map(open).buffer_unordered(OPENED_AT_ONCE).try_collect().await?;
+        stream::iter(0..tasks).map(open).buffer_unordered(OPENED_AT_ONCE).try_concat().await?;
     let (began, mut through, mut straight) = (Instant::now(), Vec::new(), Vec::new());
     while began.elapsed() < Duration::from_secs(seconds) {
         let (took, response) = first_token(send(PROBE)).await?;

@@ -25,6 +25,10 @@ use crate::commands::{
 use crate::target::{Deployment, Target};
 use crate::terminal::OutputFormat;
 
+/// With it, `serve` takes less CPU, and less memory for long streams.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[tokio::main]
 async fn main() -> ExitCode {
     let args = Args::parse();

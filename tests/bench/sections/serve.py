@@ -61,33 +61,25 @@ def rates(lab: Lab) -> Section:
 
 
 def streams(lab: Lab) -> Section:
-    rows, count, seconds = [], lab.size(5000), 2 if lab.quick else 40
-    with site(lab) as here, (gateway := here.gateway()).serve() as server:
-        for held, span in [(0, seconds // 2), (count, seconds)]:
-            options = [f"--agent={here.agent}", f"--count={held}", f"--seconds={span}"]
-            options.append(f"--pid={server.process.pid}")
+    rows = []
+    count, seconds = lab.size(5000), 2 if lab.quick else 40
+    for tasks, readers in [(0, 1), (count // 10, 10), (count, 1)]:
+        with site(lab) as here, (gateway := here.gateway()).serve() as server:
+            options = [f"--agent={here.agent}", f"--tasks={tasks}", f"--readers={readers}"]
+            options += [f"--seconds={seconds}", f"--pid={server.process.pid}"]
             got = load("streams", gateway.endpoint, "--token", gateway.tokens["bench"], *options)
             added = [got["gateway"][it] - got["direct"][it] for it in ("p50", "p99")]
-            rows.append(
-                (held, got["mib"], peak_mib(server.process.pid), *added, got["gateway"]["count"])
-            )
+            memory = got["mib"], peak_mib(server.process.pid)
+            rows.append((tasks * readers, tasks, *memory, *added, got["gateway"]["count"]))
     yield (
-        "Each open stream is a running task with a connection to the model, and gets a token every"
-        " 10 s. Meanwhile, other streamed sends are timed to their first token, in turns with the"
-        " same call straight to the model. At the end, every stream must complete."
+        "Each task has a connection to the model, which gives it a token every 10 s. For"
+        f" {seconds} s meanwhile, other streamed sends are timed to their first token, in turns"
+        " with the same call straight to the model. At the end, every stream must complete."
     )
-    yield table(
-        [
-            "open streams",
-            "peak MiB",
-            "as all end at once",
-            "added ms, p50",
-            "added ms, p99",
-            "samples",
-        ],
-        rows,
-    )
-    yield Target(f"serve: memory with {count:,} open streams", rows[-1][1], 300, " MiB")
+    header = ["open streams", "running tasks", "peak MiB", "as all end at once"]
+    yield table([*header, "added ms, p50", "added ms, p99", "samples"], rows)
+    for held, tasks, mib, *_ in rows[1:]:
+        yield Target(f"serve: memory with {held:,} streams of {tasks:,} tasks", mib, 300, " MiB")
 
 
 def reads(endpoint: Endpoint, task: Any, token: str, seconds: float) -> Iterator[float]:

@@ -158,7 +158,8 @@ LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off AS 
     WHERE due_shard = _shard AND due_at <= _until ORDER BY due_at;
 END $$;
 
--- Each call of the next two is planned with this one's text in place, and so only for the labels given.
+-- The two functions after this one are planned anew for each call, with its text in place, and so only
+-- for the labels that are given.
 CREATE FUNCTION a2a_gateway.listings(
   _owner text, _from text, _to text, _now bigint, _state text, _context text, _agent text
 ) RETURNS TABLE (list_order text) LANGUAGE sql STABLE AS $$
@@ -167,7 +168,6 @@ CREATE FUNCTION a2a_gateway.listings(
       AND (_state IS NULL OR list_state = _state)
       AND (_context IS NULL OR list_context = _context)
       AND (_agent IS NULL OR list_agent = _agent)
-    ORDER BY list_order DESC
 $$;
 
 CREATE FUNCTION a2a_gateway.search_listings(
@@ -176,7 +176,7 @@ CREATE FUNCTION a2a_gateway.search_listings(
 LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_custom_plan AS $$ BEGIN
   RETURN QUERY SELECT * FROM a2a_gateway.listings(_owner, _from, _to, _now, _state, _context, _agent)
-    LIMIT _limit;
+    ORDER BY 1 DESC LIMIT _limit;
 END $$;
 
 CREATE FUNCTION a2a_gateway.count_listings(
