@@ -23,7 +23,7 @@ CORES = len(os.sched_getaffinity(0))
 LITELLM_KEY = "sk-" + "bench" * 8
 
 
-def load(*arguments: str | int | float, **variables: str) -> Any:
+def load(*arguments: str | float, **variables: str) -> Any:
     done = subprocess.run(
         [LOAD, *map(str, arguments)], env=environment(**variables), capture_output=True, check=False
     )

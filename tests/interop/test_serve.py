@@ -73,7 +73,7 @@ def test_hermes_is_served_over_https_and_an_approval_outlives_a_restart(
         assert found.status.state == a2a_pb2.TASK_STATE_COMPLETED
 
         certificate(tmp_path, "gateway", authority)
-        served = lambda: ssl.get_server_certificate(("127.0.0.1", hosted.port))  # noqa: E731
+        served = lambda: ssl.get_server_certificate(("127.0.0.1", hosted.port))
         eventually(lambda: served() == chain.read_text(), "the renewed certificate")
 
 

@@ -74,7 +74,7 @@ impl FromStr for SecretKeys {
 impl SecretKeys {
     /// For each key, a name that does not give it away.
     pub fn fingerprints(&self) -> Vec<String> {
-        self.0.iter().map(|key| domain::digest(&hex::encode(key.bytes))[..16].to_owned()).collect()
+        self.0.iter().map(|key| domain::digest(hex::encode(key.bytes))[..16].to_owned()).collect()
     }
 }
 

@@ -78,8 +78,8 @@ def streams(lab: Lab) -> Section:
     )
     header = ["open streams", "running tasks", "peak MiB", "as all end at once"]
     yield table([*header, "added ms, p50", "added ms, p99", "samples"], rows)
-    for held, tasks, mib, *_ in rows[1:]:
-        yield Target(f"serve: memory with {held:,} streams of {tasks:,} tasks", mib, 300, " MiB")
+    for held, running, mib, *_ in rows[1:]:
+        yield Target(f"serve: memory with {held:,} streams of {running:,} tasks", mib, 300, " MiB")
 
 
 def reads(endpoint: Endpoint, task: Any, token: str, seconds: float) -> Iterator[float]:

@@ -33,7 +33,7 @@ class Postgres:
 
     def start(self) -> None:
         options = [f"--{name}={value}" for name, value in self.settings.items()]
-        command = [WRAPPER, "postgres", "-D", self.data, "-p", str(self.port), *options]
+        command = [str(WRAPPER), "postgres", "-D", str(self.data), "-p", str(self.port), *options]
         self.log = self.data.with_name("postgres.log")
         self.process = self.children.enter_context(running(command, self.log))
         eventually(self.is_ready, "PostgreSQL")
