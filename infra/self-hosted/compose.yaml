@@ -3,6 +3,9 @@ name: a2a-gateway
 
 x-gateway: &gateway
   build: ../..
+  # One image for both services, built here and never pulled.
+  image: a2a-gateway
+  pull_policy: never
   # A2A_GATEWAY_SECRET_KEY, and the variables that gateway.json5 names.
   env_file: .env
   environment:

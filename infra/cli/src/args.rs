@@ -358,7 +358,7 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 fn base_url(text: &str) -> anyhow::Result<Url> {
-    let url = text.parse()?;
+    let url = anyhow::Context::context(text.parse(), "expected a URL that starts with https://")?;
     check_base_url(&url).map(|()| url)
 }
 

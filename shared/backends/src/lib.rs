@@ -26,6 +26,7 @@ use engine::ports::{Backend, Backends, Caller, Credentials, Decided, Resumption,
 pub use crate::a2a::task_id as a2a_task_id;
 use crate::event::{events, just, reason, started, then};
 use crate::http::Http;
+pub use crate::http::UNTRUSTED_CERTIFICATE;
 pub use crate::webhooks::HttpWebhookClient;
 
 /// Where an agent finds who is calling. Only the gateway writes it.

@@ -35,6 +35,8 @@ pub enum OpenError {
         "the database has tables of version {0}, and this release knows only {known}; upgrade a2a-gateway", known = schema::VERSION
     )]
     NewerTables(i32),
+    #[error("to make the tables, the URL's role must own the database, or the schema a2a_gateway")]
+    NotOwner(#[source] ServiceError),
     #[error(transparent)]
     Service(#[from] ServiceError),
 }

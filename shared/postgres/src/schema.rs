@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use deadpool_postgres::{Object, Transaction};
 use engine::ServiceError;
+use tokio_postgres::error::SqlState;
 use tokio_postgres::{GenericClient, IsolationLevel};
 
 use crate::pool::{column, failed, only};
@@ -48,7 +49,10 @@ impl Postgres {
         for (version, sql) in (1..).zip(MIGRATIONS).skip(found as usize) {
             let record =
                 format!("{sql}; INSERT INTO a2a_gateway.migrations (version) VALUES ({version})");
-            transaction.batch_execute(&record).await.map_err(failed)?;
+            transaction.batch_execute(&record).await.map_err(|error| match error.code() {
+                Some(&SqlState::INSUFFICIENT_PRIVILEGE) => OpenError::NotOwner(failed(error)),
+                _ => failed(error).into(),
+            })?;
         }
         match found {
             0 => self.keys.add(&*transaction).await?,

@@ -154,7 +154,9 @@ impl Settings {
     pub fn name(&self) -> String {
         let host = match self.config.get_hosts().first() {
             Some(Host::Tcp(name)) => name.clone(),
-            _ => "localhost".to_owned(),
+            #[cfg(unix)]
+            Some(Host::Unix(folder)) => folder.display().to_string(),
+            None => "localhost".to_owned(),
         };
         let port = self.config.get_ports().first().unwrap_or(&5432);
         let database = self.config.get_dbname().or(self.config.get_user()).unwrap_or_default();

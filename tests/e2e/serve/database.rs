@@ -38,6 +38,20 @@ async fn only_an_apply_makes_the_tables_and_several_may_at_once() {
 
 #[tokio::test]
 #[ignore = "make test-postgres"]
+async fn a_role_that_may_not_make_the_tables_is_told_what_it_needs() {
+    let (mut site, role) = (Site::new().await, format!("r{}", uuid::Uuid::new_v4().simple()));
+    let sql = database::connect(&site.url).await;
+    sql.batch_execute(&format!("CREATE ROLE {role} LOGIN")).await.unwrap();
+    site.url = site.url.replacen("//test@", &format!("//{role}@"), 1);
+    let refusal = site.run(&["apply", "gateway.json5"]).await.unwrap_err();
+    assert!(refusal.contains("role must own the database"), "{refusal}");
+
+    sql.batch_execute(&format!("CREATE SCHEMA a2a_gateway AUTHORIZATION {role}")).await.unwrap();
+    assert!(site.run(&["apply", "gateway.json5"]).await.unwrap().contains("Token of ann"));
+}
+
+#[tokio::test]
+#[ignore = "make test-postgres"]
 async fn a_wrong_or_missing_key_is_named_and_changes_nothing() {
     let site = Site::applied(json!({})).await;
     site.write_config(json!({ "name": "changed" }));

@@ -96,8 +96,21 @@ async fn three_servers_together_admit_exactly_the_limit() {
 
 #[tokio::test]
 #[ignore = "make test-postgres"]
-async fn doctor_says_when_no_server_runs() {
+async fn commands_say_when_no_server_runs_and_when_the_last_one_goes() {
     let site = Site::applied(json!({})).await;
-    let report = tokio::process::Command::from(site.command(&["doctor"])).output().await.unwrap();
-    assert!(String::from_utf8(report.stdout).unwrap().contains("FAIL  servers: none is running"));
+    for command in [&["doctor"][..], &["send", "hi"]] {
+        assert!(site.run(command).await.unwrap_err().contains("no server is running"));
+    }
+    let (server, _) = site.serve(&[]).await;
+    let kill = async {
+        site.mock.run_is(0, "running").await;
+        eventually("the stream", async || {
+            (server.metric(r#"calls_total{endpoint="http",status="200"}"#).await > 0).then_some(())
+        })
+        .await;
+        drop(server);
+    };
+    let (sent, ()) = tokio::join!(site.run(&["send", "hold", "--agent", "hermes"]), kill);
+    let error = sent.unwrap_err();
+    assert!(error.contains("no longer answers; task "), "{error}");
 }

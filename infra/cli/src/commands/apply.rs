@@ -10,6 +10,7 @@ use domain::token::Token;
 use engine::control::{ControlError, DesiredTenant, Plan};
 use serde::Serialize;
 
+use crate::serve;
 use crate::target::Target;
 use crate::terminal::{self, OutputFormat};
 
@@ -44,6 +45,13 @@ pub(crate) async fn run(
         terminal::confirm(&format!("removes from the tenant {tenant}: {removals}"), "yes")?;
     }
     let tokens = if dry_run { BTreeMap::new() } else { store(&target, &mut plan, desired).await? };
+    if let Some(database) = target.database()
+        && serve::own_url(database, &[]).await?.is_none()
+    {
+        terminal::note(
+            "No server has started yet, so the URL below is that of `serve` with no options.",
+        );
+    }
     let followers = if target.has_functions() { "functions" } else { "servers" };
     let applied = Applied { url: target.base_url(&plan.config), changes: plan.changes, tokens };
     out.show(&applied, |applied| {

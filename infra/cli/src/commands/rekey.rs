@@ -14,7 +14,7 @@ pub(crate) async fn run(target: &Target, out: OutputFormat) -> Result<()> {
     let lacking = servers.iter().filter(|server| !server.keys.contains(&keys[0])).count();
     ensure!(
         lacking == 0,
-        "{lacking} of {} running servers lack the new key, and could read nothing afterwards; first restart them with {KEY_VARIABLE}=NEW,OLD",
+        "{lacking} of {} running servers lack the new key, and could read nothing afterwards; first restart them with {KEY_VARIABLE}=NEW,OLD (one that was killed, or is in a restored backup, counts for 20 s)",
         servers.len()
     );
     ensure!(

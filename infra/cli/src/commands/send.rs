@@ -1,5 +1,7 @@
 //! Sends a task as any A2A client would, by way of the `a2a` backend.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail, ensure};
 use domain::abilities::Files;
 use domain::config::{BackendConfig, is_loopback};
@@ -7,7 +9,7 @@ use domain::output::Assembly;
 use domain::run::RunEvent;
 use domain::text::{Detail, list, parts_as_text};
 use domain::token::Token;
-use domain::{AgentId, ContextId, PeerName, TaskId};
+use domain::{AgentId, ContextId, Failure, PeerName, TaskId};
 use engine::ports::{Backends, Caller, Credentials, Random, RunEvents, System, Turn};
 use futures_util::StreamExt;
 use protocol::{Artifact, Message, Part, Role};
@@ -15,9 +17,13 @@ use serde::Serialize;
 use url::Url;
 
 use crate::args::{Send, TargetArgs, misuse};
-use crate::target::{Target, local_backends};
+use crate::serve::Server;
+use crate::target::{Target, http_client, local_backends};
 use crate::terminal::{self, OutputFormat, Streamed};
 use crate::views::{masked, words};
+
+/// After this long with no event, `send` looks whether the other end is still there.
+const SILENCE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Destination {
     url: Url,
@@ -97,8 +103,10 @@ impl Destination {
         peer: Option<&PeerName>,
         agent: Option<&AgentId>,
     ) -> Result<Self> {
+        if let Some(database) = target.database() {
+            Server::at_least_one(database).await?;
+        }
         let scope = agent.map(|agent| format!("agents/{agent}/")).unwrap_or_default();
-        let url = format!("{}{scope}a2a/v1", target.own_url());
         let (config, peer) =
             (target.operator.config().await?, target.operator.inbound_peer(peer).await?);
         ensure!(config.enabled, "the config says `enabled: false`, so every call is refused");
@@ -107,12 +115,7 @@ impl Destination {
             bail!("peer {} does not reach {agent}; it reaches {}", peer.name, list(reachable));
         }
         let token = target.operator.token(&peer.name).await?;
-        Ok(Self {
-            url: url
-                .parse()
-                .context("the worker function lacks A2A_GATEWAY_URL; deploy the template again")?,
-            token: Some(token),
-        })
+        Ok(Self { url: target.own_url_of(&format!("{scope}a2a/v1"))?, token: Some(token) })
     }
 
     async fn peer(target: &Target, name: &PeerName) -> Result<Self> {
@@ -144,12 +147,19 @@ impl Destination {
         mut watch: impl FnMut(&RunEvent),
     ) -> Result<SendResult> {
         let context = context.unwrap_or_else(|| ContextId::generated(System.bits()));
-        let url = masked(&self.url);
+        let (url, shown) = (self.url.clone(), masked(&self.url));
         let mut events = self.start(text, &context)?;
         let mut sent = SendResult { context_id: context.to_string(), ..SendResult::default() };
         let mut output = Assembly::default();
         while sent.state.is_empty() {
-            let event = events.next().await.context("the answer ended early")?;
+            let event = tokio::select! {
+                event = events.next() => event.context("the answer ended early")?,
+                gone = until_gone(&url), if sent.id.is_some() => {
+                    gone?;
+                    let id = sent.id.unwrap_or_default();
+                    bail!("{shown} no longer answers; task {id} may still go on, so look it up later")
+                }
+            };
             watch(&event);
             match event {
                 RunEvent::Started(run) => sent.id = backends::a2a_task_id(&run),
@@ -165,15 +175,15 @@ impl Destination {
                     (sent.state, sent.message) =
                         ("canceled", Some("The task was canceled.".to_owned()))
                 }
-                RunEvent::Failed(reason) if sent.id.is_none() => bail!(
-                    "{url} took no task: {reason} Check the token (with --url, A2A_TOKEN), and that this is the JSON-RPC endpoint, as in …/a2a/v1. A gateway takes up to 30 s to follow an apply."
-                ),
+                RunEvent::Failed(failure) if sent.id.is_none() => {
+                    bail!("{shown} took no task: {failure} {}", what_to_check(&failure))
+                }
                 RunEvent::Failed(failure) => {
                     (sent.state, sent.message) = ("failed", Some(failure.to_string()))
                 }
                 RunEvent::Lost(reason) => bail!(reason),
-                RunEvent::Busy(..) => {
-                    bail!("{url} cannot be reached, or its rate limit is used up")
+                RunEvent::Busy(_, cause) => {
+                    bail!("{shown} cannot be reached, or its rate limit is used up: {cause}")
                 }
                 RunEvent::Context(id) => sent.context_id = id,
                 RunEvent::Progress(_)
@@ -190,6 +200,30 @@ impl Destination {
             .collect::<Vec<_>>()
             .join("\n");
         Ok(sent)
+    }
+}
+
+/// The backend asks after a task for ever, as a worker must. A restart is shorter than this waits.
+async fn until_gone(url: &Url) -> Result<()> {
+    let mut misses = 0;
+    while misses < 2 {
+        tokio::time::sleep(SILENCE).await;
+        // With no token, so that it takes nothing from the peer's rate limit.
+        let is_gone = match http_client(url)?.head(url.clone()).timeout(SILENCE).send().await {
+            Ok(reply) => matches!(reply.status().as_u16(), 502..=504),
+            Err(error) => error.is_connect(),
+        };
+        misses = if is_gone { misses + 1 } else { 0 };
+    }
+    Ok(())
+}
+
+fn what_to_check(refusal: &Failure) -> &'static str {
+    match refusal.reason.as_str() {
+        backends::UNTRUSTED_CERTIFICATE => "For a private CA, name its file in SSL_CERT_FILE.",
+        _ => {
+            "Check the token (with --url, A2A_TOKEN), and that this is the JSON-RPC endpoint, as in …/a2a/v1. A gateway takes up to 30 s to follow an apply."
+        }
     }
 }
 

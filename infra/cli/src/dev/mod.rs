@@ -42,13 +42,11 @@ pub(crate) async fn run(args: &TargetArgs, options: &Dev) -> Result<()> {
         }
         None => {
             listeners.push((listen("--port", options.port)?, Service::Http));
-            listeners.extend(
-                options
-                    .grpc_port
-                    .map(|port| listen("--grpc-port", port))
-                    .transpose()?
-                    .map(|it| (it, Service::Grpc)),
-            );
+            if let Some(port) = options.grpc_port {
+                let grpc = listen("--grpc-port", port)?;
+                terminal::note(format!("gRPC is at {}.", grpc.local_addr()?));
+                listeners.push((grpc, Service::Grpc));
+            }
             let own = format!("http://{}", listeners[0].0.local_addr()?);
             let deployment = Deployment::self_hosted().at(format!("{own}/"), FORMAT);
             (Functions::Here(local_host(own, &access, &folder)?), deployment)

@@ -46,7 +46,7 @@ fn load(contents: [Vec<u8>; 2]) -> Result<Loaded> {
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, key)
-        .context("--tls-cert and --tls-key cannot be used together")?;
+        .context("--tls-key is not the key of the first certificate in --tls-cert")?;
     let [http, grpc] = ["http/1.1", "h2"].map(|protocol| {
         let mut config = config.clone();
         config.alpn_protocols = vec![protocol.into()];

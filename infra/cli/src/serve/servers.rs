@@ -71,6 +71,17 @@ impl Server {
         items.iter().filter(|item| item.expires > Some(System.now())).map(Item::parse).collect()
     }
 
+    /// Without one, the URL on record may by now lead to some other program.
+    pub(crate) async fn at_least_one(database: &Database) -> anyhow::Result<Vec<Self>> {
+        let servers = Self::running(database).await?;
+        anyhow::ensure!(
+            !servers.is_empty(),
+            "no server is running on {}; start `a2a-gateway serve`",
+            database.store.name()
+        );
+        Ok(servers)
+    }
+
     fn key(&self) -> ItemKey {
         ItemKey { pk: SERVERS.to_owned(), sk: self.id.clone() }
     }

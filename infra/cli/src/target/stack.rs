@@ -52,7 +52,7 @@ pub(super) async fn open(args: &TargetArgs) -> Result<Opened> {
     let folder = args.data_dir();
     let no_dev = || {
         format!(
-            "no `a2a-gateway dev` is running in {}; start one, or use --stack NAME",
+            "no `a2a-gateway dev` is running in {}; start one, or use --stack NAME or --database URL",
             folder.display()
         )
     };

@@ -15,6 +15,7 @@ use url::Url;
 
 pub(crate) use self::frames::Frames;
 pub(crate) use self::reply::{REPLY_BYTES, body, parse, unreadable};
+pub use self::send::UNTRUSTED_CERTIFICATE;
 pub(crate) use self::send::{
     Backoff, ErrorReply, probe, read_json_retrying, read_once, read_retrying, retry_until_answered,
     send_once, send_once_for_success, unanswered,

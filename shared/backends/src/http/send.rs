@@ -73,6 +73,8 @@ impl From<ErrorReply> for RunEvent {
     }
 }
 
+pub const UNTRUSTED_CERTIFICATE: &str = "The agent's certificate is not accepted.";
+
 /// What it proves that a request got no reply.
 pub(crate) fn unanswered(error: &reqwest::Error) -> RunEvent {
     // The deepest cause names neither URL nor headers.
@@ -82,7 +84,7 @@ pub(crate) fn unanswered(error: &reqwest::Error) -> RunEvent {
         false => RunEvent::lost(reason::CUT),
         // The TLS library's errors reach here only as text.
         true if words.contains("certificate") || words.contains("Certificate") => {
-            RunEvent::failed("The agent's certificate is not accepted.")
+            RunEvent::failed(UNTRUSTED_CERTIFICATE)
         }
         true if words.contains("corrupt message") => {
             RunEvent::failed("The agent's address does not speak HTTPS.")

@@ -44,6 +44,9 @@ pub(crate) async fn run(
     out: OutputFormat,
 ) -> Result<()> {
     let config = target.operator.config().await?;
+    if let Some(database) = target.database() {
+        Server::at_least_one(database).await?;
+    }
     let doctor = Doctor { target, base_url: target.base_url(&config), peer, http: target.http()? };
     let mut findings = Vec::new();
     let mut report = |check: &str, outcome: Result<String>| {
@@ -175,12 +178,7 @@ async fn concurrency(stack: &Stack) -> Result<String> {
 }
 
 async fn servers(database: &Database) -> Result<String> {
-    let servers = Server::running(database).await?;
-    ensure!(
-        !servers.is_empty(),
-        "none is running on {}; start `a2a-gateway serve`",
-        database.store.name()
-    );
+    let servers = Server::at_least_one(database).await?;
     let versions: BTreeSet<_> = servers.iter().map(|server| &server.version).collect();
     let notifications = match servers.iter().filter(|server| !server.is_notified).count() {
         0 => "notifications arrive".to_owned(),

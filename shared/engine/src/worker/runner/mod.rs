@@ -242,7 +242,7 @@ impl Runner<'_> {
             Step::HandOver => {
                 self.hang_up();
                 self.commit(Draft::hand_over).await?;
-                tracing::info!("handing the task to another invocation");
+                tracing::info!("handing the task to another worker");
                 self.engine.wake(Job::run(self.log.head.key())).await;
             }
 
