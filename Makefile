@@ -9,6 +9,8 @@ QUICK_TOOLS := runner a2a03 a2a0310 a2a030 agent-framework a2a-js hermes sam lam
 SLOW_TOOLS := ministack awscli cargo-lambda langgraph openclaw browser adk strands crewai litellm
 PORT ?= 8787
 SEEDS ?= 10000
+# The end-to-end tests mostly wait, so even two cores can run more than two.
+export RUST_TEST_THREADS ?= 4
 
 run:
 	cargo run --locked --bin a2a-gateway -- dev --port $(PORT)

@@ -3,6 +3,7 @@
 //! Each use is one call of a function in `schema/1.sql`. That takes one round trip, has its plan
 //! cached, and leaves nothing on the connection, so a pooler in transaction mode can be in between.
 
+mod admission;
 mod jobs;
 mod keys;
 mod notices;

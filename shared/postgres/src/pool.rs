@@ -9,6 +9,7 @@ use tokio_postgres::Row;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+use crate::admission::Admission;
 use crate::{Settings, tls};
 
 /// For a free connection, and then for the statement.
@@ -20,6 +21,7 @@ pub(crate) struct Pool {
     pub(crate) settings: Settings,
     pub(crate) tls: MakeRustlsConnect,
     connections: deadpool_postgres::Pool,
+    admission: Admission,
 }
 
 impl Pool {
@@ -39,7 +41,7 @@ impl Pool {
                 .build();
         let connections =
             connections.map_err(|error| ServiceError::permanent("PostgreSQL", error))?;
-        Ok(Self { settings, tls, connections })
+        Ok(Self { admission: Admission::new(settings.connections), settings, tls, connections })
     }
 
     pub(crate) async fn connection(&self) -> Result<Object, ServiceError> {
@@ -56,9 +58,10 @@ impl Pool {
         sql: &str,
         parameters: &[Parameter<'_>],
     ) -> Result<Vec<Row>, ServiceError> {
+        let _permit = self.admission.wait().await?;
         let connection = self.connection().await?;
         let rows = match timeout(TIMEOUT, connection.query_typed(sql, parameters)).await {
-            Ok(rows) => rows.map_err(failed),
+            Ok(rows) => rows.inspect(|_| self.admission.count_answer()).map_err(failed),
             Err(_) => {
                 // Otherwise, statements that wait for a lock would use up the server's connections.
                 let (statement, tls) = (connection.cancel_token(), self.tls.clone());

@@ -1,0 +1,59 @@
+//! The wait for a free connection, which tells a busy database from one that is down.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use engine::ServiceError;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
+
+use crate::pool::TIMEOUT;
+
+pub(crate) struct Admission {
+    free: Semaphore,
+    answers: AtomicU64,
+}
+
+impl Admission {
+    pub(crate) fn new(connections: usize) -> Self {
+        Self { free: Semaphore::new(connections), answers: 0.into() }
+    }
+
+    /// First come, first served, for as long as those ahead are answered.
+    pub(crate) async fn wait(&self) -> Result<SemaphorePermit<'_>, ServiceError> {
+        let mut turn = std::pin::pin!(self.free.acquire());
+        loop {
+            let before = self.answers.load(Relaxed);
+            match timeout(TIMEOUT, &mut turn).await {
+                Ok(Ok(permit)) => return Ok(permit),
+                Err(_) if self.answers.load(Relaxed) != before => {}
+                _ => return Err(ServiceError::unavailable("PostgreSQL answers on no connection")),
+            }
+        }
+    }
+
+    pub(crate) fn count_answer(&self) {
+        self.answers.fetch_add(1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_long_line_waits_while_statements_are_answered_and_fails_when_none_is() {
+        for (is_answered, expected) in [(true, 20), (false, 3)] {
+            let admission = Admission::new(1);
+            let statement = async |_| {
+                let _permit = admission.wait().await.ok()?;
+                tokio::time::sleep(TIMEOUT * 2 / 5).await;
+                is_answered.then(|| admission.count_answer());
+                Some(())
+            };
+            assert_eq!(join_all((0..20).map(statement)).await.iter().flatten().count(), expected);
+        }
+    }
+}
