@@ -121,6 +121,23 @@ async fn send_reaches_a_peer_with_its_outbound_token_and_doctor_names_what_is_wr
 }
 
 #[tokio::test]
+async fn send_hides_a_token_that_an_error_quotes() {
+    let server = Playback::start(|request, _| {
+        let error = json!({ "error": { "message": format!("not {SECRET}") } });
+        (request.path.trim_matches('/').parse().unwrap(), error.to_string())
+    })
+    .await;
+    let folder = TempDir::new().unwrap();
+    for status in [401, 429, 500] {
+        let url = format!("{}/{status}", server.url);
+        let mut send = tokio::process::Command::from(cli(folder.path()));
+        send.args(["send", "--url", &url, "hi"]).env("A2A_TOKEN", SECRET);
+        let said = stdout(send.output().await.unwrap()).unwrap_err();
+        assert!(said.contains("not [hidden]"), "{said}");
+    }
+}
+
+#[tokio::test]
 async fn the_operator_reads_why_an_agent_failed() {
     let server = Playback::start(|_, _| (401, json!({ "error": { "code": "bad_key", "message": format!("{WORDS}\u{1b}[2J {SECRET}") } }).to_string())).await;
     let gateway = server.behind(json!({ "backend": "openai", "model": "m" })).await;

@@ -9,6 +9,9 @@ use tokio::time::timeout;
 
 use crate::pool::TIMEOUT;
 
+/// Even a line that moves is left after this many timeouts, so that an overload cannot grow it for ever.
+const MOST_TIMEOUTS: usize = 3;
+
 pub(crate) struct Admission {
     free: Semaphore,
     answers: AtomicU64,
@@ -19,10 +22,10 @@ impl Admission {
         Self { free: Semaphore::new(connections), answers: 0.into() }
     }
 
-    /// First come, first served, for as long as those ahead are answered.
+    /// First come, first served, while those ahead are answered.
     pub(crate) async fn wait(&self) -> Result<SemaphorePermit<'_>, ServiceError> {
         let mut turn = std::pin::pin!(self.free.acquire());
-        loop {
+        for _ in 0..MOST_TIMEOUTS {
             let before = self.answers.load(Relaxed);
             match timeout(TIMEOUT, &mut turn).await {
                 Ok(Ok(permit)) => return Ok(permit),
@@ -30,6 +33,7 @@ impl Admission {
                 _ => return Err(ServiceError::unavailable("PostgreSQL answers on no connection")),
             }
         }
+        Err(ServiceError::unavailable("PostgreSQL is too busy"))
     }
 
     pub(crate) fn count_answer(&self) {
@@ -44,12 +48,12 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_long_line_waits_while_statements_are_answered_and_fails_when_none_is() {
-        for (is_answered, expected) in [(true, 20), (false, 3)] {
+    async fn a_line_that_moves_is_waited_in_for_15_s_and_one_that_does_not_for_5() {
+        for (is_answered, expected) in [(true, 8), (false, 3)] {
             let admission = Admission::new(1);
             let statement = async |_| {
                 let _permit = admission.wait().await.ok()?;
-                tokio::time::sleep(TIMEOUT * 2 / 5).await;
+                tokio::time::sleep(std::time::Duration::from_secs(2)).await;
                 is_answered.then(|| admission.count_answer());
                 Some(())
             };

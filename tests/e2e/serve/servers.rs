@@ -1,8 +1,13 @@
 //! Several servers on one database, and how one stops.
 
+use std::process::Stdio;
+use std::time::Duration;
+
 use futures_util::future::join_all;
 use serde_json::json;
+use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
+use tokio::process::Command;
 
 use super::Site;
 use crate::support::*;
@@ -75,7 +80,7 @@ async fn a_change_reaches_another_process_as_a_notice() {
     };
     tokio::select! {
         () = notices.listen() => unreachable!(),
-        heard = tokio::time::timeout(std::time::Duration::from_secs(150), steps) => heard.unwrap(),
+        heard = tokio::time::timeout(Duration::from_secs(150), steps) => heard.unwrap(),
     }
     assert_eq!(server.metric("tasks_finished_total").await, 1);
     assert_eq!(server.metric(r#"calls_total{endpoint="http",status="200"}"#).await, 1);
@@ -97,20 +102,21 @@ async fn three_servers_together_admit_exactly_the_limit() {
 #[tokio::test]
 #[ignore = "make test-postgres"]
 async fn commands_say_when_no_server_runs_and_when_the_last_one_goes() {
-    let site = Site::applied(json!({})).await;
-    for command in [&["doctor"][..], &["send", "hi"]] {
-        assert!(site.run(command).await.unwrap_err().contains("no server is running"));
-    }
+    let site = Site::applied(json!({ "stream": "tokens" })).await;
+    assert!(site.run(&["send", "hi"]).await.unwrap_err().contains("no server is running"));
+    let report = Command::from(site.command(&["doctor", "--json"])).output().await.unwrap();
+    let findings: Vec<serde_json::Value> = serde_json::from_slice(&report.stdout).unwrap();
+    assert!(findings.len() == 1 && findings[0].to_string().contains("no server is running"));
+
     let (server, _) = site.serve(&[]).await;
-    let kill = async {
-        site.mock.run_is(0, "running").await;
-        eventually("the stream", async || {
-            (server.metric(r#"calls_total{endpoint="http",status="200"}"#).await > 0).then_some(())
-        })
-        .await;
+    let mut send = Command::from(site.command(&["send", "hold"]));
+    send.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    let steps = async {
+        let mut send = send.spawn().unwrap();
+        send.stdout.as_mut().unwrap().read_u8().await.unwrap();
         drop(server);
+        stdout(send.wait_with_output().await.unwrap()).unwrap_err()
     };
-    let (sent, ()) = tokio::join!(site.run(&["send", "hold", "--agent", "hermes"]), kill);
-    let error = sent.unwrap_err();
-    assert!(error.contains("no longer answers; task "), "{error}");
+    let error = tokio::time::timeout(Duration::from_secs(150), steps).await.unwrap();
+    assert!(error.contains("lost contact with task "), "{error}");
 }

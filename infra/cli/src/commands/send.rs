@@ -1,7 +1,5 @@
 //! Sends a task as any A2A client would, by way of the `a2a` backend.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, bail, ensure};
 use domain::abilities::Files;
 use domain::config::{BackendConfig, is_loopback};
@@ -18,12 +16,9 @@ use url::Url;
 
 use crate::args::{Send, TargetArgs, misuse};
 use crate::serve::Server;
-use crate::target::{Target, http_client, local_backends};
+use crate::target::{Target, local_backends};
 use crate::terminal::{self, OutputFormat, Streamed};
 use crate::views::{masked, words};
-
-/// After this long with no event, `send` looks whether the other end is still there.
-const SILENCE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Destination {
     url: Url,
@@ -77,8 +72,9 @@ pub(crate) async fn run(args: &TargetArgs, options: Send, out: OutputFormat) -> 
         RunEvent::Progress(parts) => printed.interrupt(&words(parts)),
         _ => {}
     });
-    let mut sent = sent.await?;
+    let sent = sent.await;
     printed.end_line();
+    let mut sent = sent?;
     if let Some(target) = own.filter(|_| sent.state != "completed") {
         target.explain(&mut sent).await;
     }
@@ -115,7 +111,10 @@ impl Destination {
             bail!("peer {} does not reach {agent}; it reaches {}", peer.name, list(reachable));
         }
         let token = target.operator.token(&peer.name).await?;
-        Ok(Self { url: target.own_url_of(&format!("{scope}a2a/v1"))?, token: Some(token) })
+        let url = format!("{}{scope}a2a/v1", target.own_url()).parse();
+        let url =
+            url.context("the worker function lacks A2A_GATEWAY_URL; deploy the template again")?;
+        Ok(Self { url, token: Some(token) })
     }
 
     async fn peer(target: &Target, name: &PeerName) -> Result<Self> {
@@ -129,14 +128,25 @@ impl Destination {
         ensure!(!text.trim().is_empty(), "the text is empty");
         let message = Message::new(Role::User, "cli".to_owned(), vec![Part::text(text)]);
         let caller = Caller::of_operator(TaskId::generated(System.bits()), context.clone());
+        let token = self.token.as_ref().map(|token| token.reveal().to_owned());
+        let secrets = Vec::from_iter(token.filter(|token| !token.is_empty()));
         let credentials = Credentials { key: self.token, ..Credentials::default() };
+        // An error may quote the request's headers.
+        let redacted = move |event| match event {
+            RunEvent::Failed(failure) => RunEvent::Failed(failure.redacted(&secrets)),
+            RunEvent::Lost(failure) => RunEvent::Lost(failure.redacted(&secrets)),
+            RunEvent::Busy(delay, cause) => RunEvent::Busy(delay, cause.redacted(&secrets)),
+            other => other,
+        };
         Ok(local_backends()?
             .open(
                 &BackendConfig::A2a { url: self.url, tenant: None, forward: Default::default() },
                 &credentials,
                 caller,
             )
-            .start(Turn::of(message, Files::Any)))
+            .start(Turn::of(message, Files::Any))
+            .map(redacted)
+            .boxed())
     }
 
     /// Follows the task until it ends or asks for input, showing `watch` each event.
@@ -147,19 +157,12 @@ impl Destination {
         mut watch: impl FnMut(&RunEvent),
     ) -> Result<SendResult> {
         let context = context.unwrap_or_else(|| ContextId::generated(System.bits()));
-        let (url, shown) = (self.url.clone(), masked(&self.url));
+        let url = masked(&self.url);
         let mut events = self.start(text, &context)?;
         let mut sent = SendResult { context_id: context.to_string(), ..SendResult::default() };
         let mut output = Assembly::default();
         while sent.state.is_empty() {
-            let event = tokio::select! {
-                event = events.next() => event.context("the answer ended early")?,
-                gone = until_gone(&url), if sent.id.is_some() => {
-                    gone?;
-                    let id = sent.id.unwrap_or_default();
-                    bail!("{shown} no longer answers; task {id} may still go on, so look it up later")
-                }
-            };
+            let event = events.next().await.context("the answer ended early")?;
             watch(&event);
             match event {
                 RunEvent::Started(run) => sent.id = backends::a2a_task_id(&run),
@@ -176,14 +179,19 @@ impl Destination {
                         ("canceled", Some("The task was canceled.".to_owned()))
                 }
                 RunEvent::Failed(failure) if sent.id.is_none() => {
-                    bail!("{shown} took no task: {failure} {}", what_to_check(&failure))
+                    bail!("{url} took no task: {failure} {}", what_to_check(&failure))
                 }
                 RunEvent::Failed(failure) => {
                     (sent.state, sent.message) = ("failed", Some(failure.to_string()))
                 }
-                RunEvent::Lost(reason) => bail!(reason),
+                RunEvent::Lost(failure) => match &sent.id {
+                    Some(id) => {
+                        bail!("lost contact with task {id}, which may still go on: {failure}")
+                    }
+                    None => bail!(failure),
+                },
                 RunEvent::Busy(_, cause) => {
-                    bail!("{shown} cannot be reached, or its rate limit is used up: {cause}")
+                    bail!("{url} cannot be reached, or its rate limit is used up: {cause}")
                 }
                 RunEvent::Context(id) => sent.context_id = id,
                 RunEvent::Progress(_)
@@ -201,21 +209,6 @@ impl Destination {
             .join("\n");
         Ok(sent)
     }
-}
-
-/// The backend asks after a task for ever, as a worker must. A restart is shorter than this waits.
-async fn until_gone(url: &Url) -> Result<()> {
-    let mut misses = 0;
-    while misses < 2 {
-        tokio::time::sleep(SILENCE).await;
-        // With no token, so that it takes nothing from the peer's rate limit.
-        let is_gone = match http_client(url)?.head(url.clone()).timeout(SILENCE).send().await {
-            Ok(reply) => matches!(reply.status().as_u16(), 502..=504),
-            Err(error) => error.is_connect(),
-        };
-        misses = if is_gone { misses + 1 } else { 0 };
-    }
-    Ok(())
 }
 
 fn what_to_check(refusal: &Failure) -> &'static str {

@@ -17,7 +17,6 @@ use engine::control::{DesiredTenant, Operator};
 use engine::ports::table::FORMAT;
 use engine::ports::{Job, Ports, SecretWriter};
 use engine::worker::JobResult;
-use url::Url;
 
 pub(crate) use self::database::Database;
 pub(crate) use self::stack::{
@@ -168,14 +167,11 @@ impl Target {
         self.base_url(&TenantConfig::default())
     }
 
-    pub(crate) fn own_url_of(&self, path: &str) -> Result<Url> {
-        let url = (self.own_url() + path).parse();
-        url.context("the worker function lacks A2A_GATEWAY_URL; deploy the template again")
-    }
-
-    /// For requests to this gateway.
-    pub(crate) fn http(&self) -> Result<reqwest::Client> {
-        Ok(http_client(&self.own_url_of("")?)?)
+    /// For requests to this gateway. A proxy cannot reach one on this machine.
+    pub(crate) fn http(&self) -> reqwest::Result<reqwest::Client> {
+        let client = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
+        let is_local = self.own_url().parse().is_ok_and(|url| is_loopback(&url));
+        if is_local { client.no_proxy() } else { client }.build()
     }
 }
 
@@ -194,12 +190,6 @@ impl Deployment {
             .map(String::as_str)
             .filter(|value| !value.is_empty())
     }
-}
-
-/// For requests to `url`. A proxy cannot reach one on this machine.
-pub(crate) fn http_client(url: &Url) -> reqwest::Result<reqwest::Client> {
-    let client = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
-    if is_loopback(url) { client.no_proxy() } else { client }.build()
 }
 
 /// The backends as this machine reaches them, with its standard AWS settings for `lambda`.

@@ -22,6 +22,7 @@ const LIMITED_WAIT: Duration = Duration::from_secs(5);
 pub(super) struct Client {
     pub(super) http: Http,
     pub(super) hops: u8,
+    pub(super) gives_up_after: Option<Duration>,
     pub(super) tenant: Option<String>,
     /// The agent is known to limit how often it is called.
     pub(super) is_limited: AtomicBool,
@@ -215,14 +216,14 @@ impl Client {
     ) -> Result<Result<StreamEvent, RpcRefusal>, RunEvent> {
         let mut wait = LIMITED_WAIT;
         loop {
-            let answer =
-                match http::retry_until_answered(|| self.request(method, dialect, params)).await? {
-                    Ok(body) => Some(read(body)?),
-                    Err(http::ErrorReply { status: 429, .. }) => None,
-                    Err(refusal) => {
-                        Some(Err(RpcRefusal::of_status(refusal).map_err(RunEvent::with_run_alive)?))
-                    }
-                };
+            let request = || self.request(method, dialect, params);
+            let answer = match http::retry_until_answered(request, self.gives_up_after).await? {
+                Ok(body) => Some(read(body)?),
+                Err(http::ErrorReply { status: 429, .. }) => None,
+                Err(refusal) => {
+                    Some(Err(RpcRefusal::of_status(refusal).map_err(RunEvent::with_run_alive)?))
+                }
+            };
             match answer {
                 Some(Err(RpcRefusal { code: None, cause })) if cause.status == Some(404) => {
                     return Err(RunEvent::lost(reason::FORGOTTEN).because(cause));

@@ -94,7 +94,8 @@ impl Downstream {
         forward: Forward,
         caller: Caller,
     ) -> Self {
-        let client = Client { http, hops: caller.hops, tenant, is_limited: false.into() };
+        let Caller { hops, gives_up_after, .. } = caller;
+        let client = Client { http, hops, gives_up_after, tenant, is_limited: false.into() };
         Self { client, forward, caller }
     }
 

@@ -6,6 +6,7 @@ use domain::{Cause, Failure};
 use reqwest::header::RETRY_AFTER;
 use reqwest::{RequestBuilder, Response};
 use serde::de::DeserializeOwned;
+use tokio::time::Instant;
 
 use super::reply::{self, BodyError};
 use crate::{RunEvent, cause, reason};
@@ -130,9 +131,10 @@ pub(crate) async fn read_once(request: RequestBuilder) -> Result<Option<Response
 /// answer, once the time that it asks for has passed.
 pub(crate) async fn retry_until_answered(
     request: impl Fn() -> RequestBuilder,
+    gives_up_after: Option<Duration>,
 ) -> Result<Result<Vec<u8>, ErrorReply>, RunEvent> {
-    let mut backoff = Backoff::default();
-    loop {
+    let (mut backoff, began) = (Backoff::default(), Instant::now());
+    while gives_up_after.is_none_or(|limit| began.elapsed() < limit) {
         match send_once(request().timeout(READ_TIMEOUT)).await {
             Ok(Ok(response)) => match reply::body(response).await {
                 Err(BodyError::Connection) => {}
@@ -149,6 +151,7 @@ pub(crate) async fn retry_until_answered(
         }
         backoff.wait().await;
     }
+    Err(RunEvent::lost("The agent no longer answers."))
 }
 
 /// The body of a harmless request's success. `None` is a 404.
@@ -157,7 +160,7 @@ pub(crate) async fn read_retrying(
 ) -> Result<Option<Vec<u8>>, RunEvent> {
     let mut backoff = Backoff::default();
     loop {
-        match retry_until_answered(&request).await? {
+        match retry_until_answered(&request, None).await? {
             Ok(body) => return Ok(Some(body)),
             Err(ErrorReply { status: 404, .. }) => return Ok(None),
             Err(ErrorReply { status: 429, .. }) => backoff.wait().await,

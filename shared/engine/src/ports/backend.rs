@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use domain::approval::Resolution;
 use domain::config::BackendConfig;
@@ -65,6 +66,8 @@ pub struct Caller {
     /// The gateways that the message passed before this one.
     pub hops: u8,
     pub traceparent: Option<String>,
+    /// How long to keep asking an A2A agent that is down. A worker has its task's timeout instead.
+    pub gives_up_after: Option<Duration>,
 }
 
 impl Caller {
@@ -76,6 +79,7 @@ impl Caller {
             session: task.session(),
             hops: task.origin.hops,
             traceparent: task.origin.traceparent.clone(),
+            gives_up_after: None,
         }
     }
 
@@ -83,7 +87,8 @@ impl Caller {
     pub fn of_operator(task: TaskId, context: ContextId) -> Self {
         let peer = "operator".parse().expect("it is a valid name");
         let owner = Owner { tenant: Default::default(), peer, epoch: Default::default() };
-        Self { owner, task, session: context.to_string(), context, hops: 0, traceparent: None }
+        let (session, gives_up_after) = (context.to_string(), Some(Duration::from_secs(20)));
+        Self { owner, task, session, context, hops: 0, traceparent: None, gives_up_after }
     }
 
     /// Who is calling, as the token proves.

@@ -44,9 +44,6 @@ pub(crate) async fn run(
     out: OutputFormat,
 ) -> Result<()> {
     let config = target.operator.config().await?;
-    if let Some(database) = target.database() {
-        Server::at_least_one(database).await?;
-    }
     let doctor = Doctor { target, base_url: target.base_url(&config), peer, http: target.http()? };
     let mut findings = Vec::new();
     let mut report = |check: &str, outcome: Result<String>| {
@@ -57,18 +54,24 @@ pub(crate) async fn run(
         }
         findings.push(Finding { check: check.to_owned(), ok, detail });
     };
-    report("card", doctor.card(&config).await);
-    report("token", doctor.token().await);
-    for id in config.agents.keys() {
-        report(&format!("agent {id}"), doctor.backend(id).await);
-    }
-    match &target.platform {
-        Platform::Lambda(stack) => report("concurrency", concurrency(stack).await),
-        Platform::Servers(database) => report("servers", servers(database).await),
-    }
-    report("task", doctor.task().await);
-    if deep {
-        deep::run(target, &mut report).await?;
+    let (platform, capacity) = match &target.platform {
+        Platform::Lambda(stack) => ("concurrency", concurrency(stack).await),
+        Platform::Servers(database) => ("servers", servers(database).await),
+    };
+    // With no server, every other check would fail for the same reason.
+    if capacity.is_err() && target.database().is_some() {
+        report(platform, capacity);
+    } else {
+        report("card", doctor.card(&config).await);
+        report("token", doctor.token().await);
+        for id in config.agents.keys() {
+            report(&format!("agent {id}"), doctor.backend(id).await);
+        }
+        report(platform, capacity);
+        report("task", doctor.task().await);
+        if deep {
+            deep::run(target, &mut report).await?;
+        }
     }
 
     if out.json {
