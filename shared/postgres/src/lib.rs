@@ -22,7 +22,7 @@ use tokio_postgres::Row;
 use crate::keys::DataKeys;
 pub use crate::keys::{KEY_VARIABLE, SecretKeys};
 pub use crate::notices::Notices;
-use crate::pool::{Parameter, Pool};
+use crate::pool::{Parameter, Pool, Priority};
 pub use crate::settings::Settings;
 
 /// Why the database cannot be used.
@@ -77,9 +77,14 @@ impl Postgres {
 
     async fn read(
         &self,
+        priority: Priority,
         sql: &str,
         parameters: &[Parameter<'_>],
     ) -> Result<Vec<Row>, ServiceError> {
-        if self.has_tables() { self.pool.query(sql, parameters).await } else { Ok(Vec::new()) }
+        if self.has_tables() {
+            self.pool.query_with(priority, sql, parameters).await
+        } else {
+            Ok(Vec::new())
+        }
     }
 }

@@ -17,7 +17,7 @@ use tokio_postgres::AsyncMessage;
 use tokio_postgres::types::Type;
 
 use crate::Postgres;
-use crate::pool::failed;
+use crate::pool::{Priority, failed};
 
 /// A payload is this, or else lines of a task's id and its position.
 pub(crate) const JOBS_WAIT: &str = "jobs";
@@ -97,7 +97,11 @@ impl Notices {
         _ = self
             .database
             .pool
-            .query("SELECT a2a_gateway.notify($1)", &[(&payloads, Type::TEXT_ARRAY)])
+            .query_with(
+                Priority::High,
+                "SELECT a2a_gateway.notify($1)",
+                &[(&payloads, Type::TEXT_ARRAY)],
+            )
             .await;
     }
 

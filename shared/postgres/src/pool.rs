@@ -17,11 +17,20 @@ pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) type Parameter<'a> = (&'a (dyn ToSql + Sync), Type);
 
+/// Each waits for connections apart from the other.
+#[derive(Clone, Copy)]
+pub(crate) enum Priority {
+    /// Reads of one item or secret, and notices. If a backlog held these up, tokens could not be
+    /// checked and every task would be polled.
+    High,
+    Normal,
+}
+
 pub(crate) struct Pool {
     pub(crate) settings: Settings,
     pub(crate) tls: MakeRustlsConnect,
     connections: deadpool_postgres::Pool,
-    admission: Admission,
+    admissions: [Admission; 2],
 }
 
 impl Pool {
@@ -41,7 +50,8 @@ impl Pool {
                 .build();
         let connections =
             connections.map_err(|error| ServiceError::permanent("PostgreSQL", error))?;
-        Ok(Self { admission: Admission::new(settings.connections), settings, tls, connections })
+        let admissions = [settings.connections; 2].map(Admission::new);
+        Ok(Self { settings, tls, connections, admissions })
     }
 
     pub(crate) async fn connection(&self) -> Result<Object, ServiceError> {
@@ -52,16 +62,26 @@ impl Pool {
         })
     }
 
-    /// One statement, in a transaction of its own.
     pub(crate) async fn query(
         &self,
         sql: &str,
         parameters: &[Parameter<'_>],
     ) -> Result<Vec<Row>, ServiceError> {
-        let _permit = self.admission.wait().await?;
+        self.query_with(Priority::Normal, sql, parameters).await
+    }
+
+    /// One statement, in a transaction of its own.
+    pub(crate) async fn query_with(
+        &self,
+        priority: Priority,
+        sql: &str,
+        parameters: &[Parameter<'_>],
+    ) -> Result<Vec<Row>, ServiceError> {
+        let admission = &self.admissions[priority as usize];
+        let _permit = admission.wait().await?;
         let connection = self.connection().await?;
         let rows = match timeout(TIMEOUT, connection.query_typed(sql, parameters)).await {
-            Ok(rows) => rows.inspect(|_| self.admission.count_answer()).map_err(failed),
+            Ok(rows) => rows.inspect(|_| admission.count_answer()).map_err(failed),
             Err(_) => {
                 // Otherwise, statements that wait for a lock would use up the server's connections.
                 let (statement, tls) = (connection.cancel_token(), self.tls.clone());

@@ -8,7 +8,7 @@ use engine::ports::{SecretWriter, Secrets};
 use tokio_postgres::types::Type;
 
 use crate::Postgres;
-use crate::pool::column;
+use crate::pool::{Priority, column};
 
 fn place(name: &str) -> String {
     format!("secret {name}")
@@ -27,7 +27,7 @@ impl Secrets for Postgres {
     ) -> Result<BTreeMap<String, Option<String>>, ServiceError> {
         let sql = "SELECT name, encrypted FROM a2a_gateway.secrets WHERE name = ANY ($1)";
         let mut values: BTreeMap<_, _> = names.iter().map(|name| (name.clone(), None)).collect();
-        for row in self.read(sql, &[(&names, Type::TEXT_ARRAY)]).await? {
+        for row in self.read(Priority::High, sql, &[(&names, Type::TEXT_ARRAY)]).await? {
             let name: String = column(&row, 0)?;
             match self.decrypt(&place(&name), column(&row, 1)?).await {
                 Ok(value) => values.insert(name, Some(value)),

@@ -11,7 +11,7 @@ use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
 use crate::Postgres;
-use crate::pool::{Parameter, bigint, column, only};
+use crate::pool::{Parameter, Priority, bigint, column, only};
 
 /// Few enough that one statement is quick, and holds up no write.
 const DELETED_AT_ONCE: i64 = 2000;
@@ -71,7 +71,7 @@ impl Postgres {
             vec![(owner, Type::TEXT), (from, Type::TEXT), (to, Type::TEXT), (&now, Type::INT8)];
         parameters.extend(labels.iter().map(|label| -> Parameter { (label, Type::TEXT) }));
         parameters.extend_from_slice(more);
-        self.read(sql, &parameters).await
+        self.read(Priority::Normal, sql, &parameters).await
     }
 }
 
@@ -79,7 +79,11 @@ impl Postgres {
 impl Table for Postgres {
     async fn get(&self, key: &ItemKey) -> Result<Option<Item>, ServiceError> {
         match self
-            .read("SELECT * FROM a2a_gateway.read_item($1, $2)", &key_parameters(key))
+            .read(
+                Priority::High,
+                "SELECT * FROM a2a_gateway.read_item($1, $2)",
+                &key_parameters(key),
+            )
             .await?
             .first()
         {
@@ -99,7 +103,11 @@ impl Table for Postgres {
         ];
         let mut items = Vec::new();
         for row in self
-            .read("SELECT * FROM a2a_gateway.read_range($1, $2, $3, $4, $5)", &parameters)
+            .read(
+                Priority::Normal,
+                "SELECT * FROM a2a_gateway.read_range($1, $2, $3, $4, $5)",
+                &parameters,
+            )
             .await?
         {
             items.push(self.item(pk, &row).await?);
@@ -163,7 +171,9 @@ impl Table for Postgres {
 
     async fn due(&self, shard: &str, until: Time) -> Result<Vec<(ItemKey, Time)>, ServiceError> {
         let parameters: [Parameter; 2] = [(&shard, Type::TEXT), (&bigint(until.0), Type::INT8)];
-        let rows = self.read("SELECT * FROM a2a_gateway.read_due($1, $2)", &parameters).await?;
+        let rows = self
+            .read(Priority::Normal, "SELECT * FROM a2a_gateway.read_due($1, $2)", &parameters)
+            .await?;
         let due = |row| {
             let key = ItemKey { pk: column(row, 0)?, sk: column(row, 1)? };
             Ok((key, Time(column::<i64>(row, 2)? as u64)))
