@@ -123,17 +123,17 @@ async fn send_reaches_a_peer_with_its_outbound_token_and_doctor_names_what_is_wr
 #[tokio::test]
 async fn send_hides_a_token_that_an_error_quotes() {
     let server = Playback::start(|request, _| {
-        let error = json!({ "error": { "message": format!("not {SECRET}") } });
-        (request.path.trim_matches('/').parse().unwrap(), error.to_string())
+        let error = json!({ "error": { "message": format!("not {SECRET} or query-key") } });
+        (request.path[1..4].parse().unwrap(), error.to_string())
     })
     .await;
     let folder = TempDir::new().unwrap();
     for status in [401, 429, 500] {
-        let url = format!("{}/{status}", server.url);
+        let url = format!("{}/{status}?key=query-key", server.url);
         let mut send = tokio::process::Command::from(cli(folder.path()));
         send.args(["send", "--url", &url, "hi"]).env("A2A_TOKEN", SECRET);
         let said = stdout(send.output().await.unwrap()).unwrap_err();
-        assert!(said.contains("not [hidden]"), "{said}");
+        assert!(said.contains("not [hidden] or [hidden]"), "{said}");
     }
 }
 

@@ -128,10 +128,15 @@ impl Destination {
         ensure!(!text.trim().is_empty(), "the text is empty");
         let message = Message::new(Role::User, "cli".to_owned(), vec![Part::text(text)]);
         let caller = Caller::of_operator(TaskId::generated(System.bits()), context.clone());
-        let token = self.token.as_ref().map(|token| token.reveal().to_owned());
-        let secrets = Vec::from_iter(token.filter(|token| !token.is_empty()));
+        let backend =
+            BackendConfig::A2a { url: self.url, tenant: None, forward: Default::default() };
         let credentials = Credentials { key: self.token, ..Credentials::default() };
-        // An error may quote the request's headers.
+        let mut secrets = credentials.secrets(&backend);
+        // That list leaves out a very short token.
+        secrets.extend(
+            credentials.key.iter().map(|it| it.reveal().to_owned()).filter(|it| !it.is_empty()),
+        );
+        // An error may quote the request's URL or headers.
         let redacted = move |event| match event {
             RunEvent::Failed(failure) => RunEvent::Failed(failure.redacted(&secrets)),
             RunEvent::Lost(failure) => RunEvent::Lost(failure.redacted(&secrets)),
@@ -139,11 +144,7 @@ impl Destination {
             other => other,
         };
         Ok(local_backends()?
-            .open(
-                &BackendConfig::A2a { url: self.url, tenant: None, forward: Default::default() },
-                &credentials,
-                caller,
-            )
+            .open(&backend, &credentials, caller)
             .start(Turn::of(message, Files::Any))
             .map(redacted)
             .boxed())

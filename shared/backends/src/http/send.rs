@@ -127,8 +127,8 @@ pub(crate) async fn read_once(request: RequestBuilder) -> Result<Option<Response
     }
 }
 
-/// Repeats a harmless request until it is answered; the task's timeout ends that. A 429 is an
-/// answer, once the time that it asks for has passed.
+/// Repeats a harmless request until it is answered; the task's timeout or `gives_up_after` ends
+/// that. A 429 is an answer, once the time that it asks for has passed.
 pub(crate) async fn retry_until_answered(
     request: impl Fn() -> RequestBuilder,
     gives_up_after: Option<Duration>,
