@@ -13,6 +13,12 @@ Parameters:
     Default: ""
     AllowedPattern: ^(arn:[a-z-]+:lambda:.+:function:.+)?$
     Description: The functions that agents with the lambda backend may invoke.
+  AgentResourceArns:
+    Type: CommaDelimitedList
+    Default: ""
+    AllowedPattern: ^(arn:[a-z-]+:(bedrock|bedrock-agentcore|execute-api|lambda):.+)?$
+    ConstraintDescription: must be ARNs of bedrock, bedrock-agentcore, execute-api or lambda
+    Description: The models, runtimes, APIs and function URLs that agents with auth.aws may call.
   AlarmEmail:
     Type: String
     Default: ""
@@ -83,6 +89,7 @@ Rules:
 
 Conditions:
   HasAgentFunctions: !Not [!Equals [!Join ["", !Ref AgentFunctionArns], ""]]
+  HasAgentResources: !Not [!Equals [!Join ["", !Ref AgentResourceArns], ""]]
   HasEmail: !Not [!Equals [!Ref AlarmEmail, ""]]
   HasKey: !Not [!Equals [!Ref KmsKeyArn, ""]]
   HasDomain: !Not [!Equals [!Ref DomainName, ""]]
@@ -211,24 +218,36 @@ Resources:
         HeadRoot:
           Type: Api
           Properties: {RestApiId: !Ref Api, Method: head, Path: "/.well-known/{file}"}
+        OptionsRoot:
+          Type: Api
+          Properties: {RestApiId: !Ref Api, Method: options, Path: "/.well-known/{file}"}
         GetAgent:
           Type: Api
           Properties: {RestApiId: !Ref Api, Method: get, Path: "/agents/{id}/.well-known/{file}"}
         HeadAgent:
           Type: Api
           Properties: {RestApiId: !Ref Api, Method: head, Path: "/agents/{id}/.well-known/{file}"}
+        OptionsAgent:
+          Type: Api
+          Properties: {RestApiId: !Ref Api, Method: options, Path: "/agents/{id}/.well-known/{file}"}
         GetTenant:
           Type: Api
           Properties: {RestApiId: !Ref Api, Method: get, Path: "/t/{tenant}/.well-known/{file}"}
         HeadTenant:
           Type: Api
           Properties: {RestApiId: !Ref Api, Method: head, Path: "/t/{tenant}/.well-known/{file}"}
+        OptionsTenant:
+          Type: Api
+          Properties: {RestApiId: !Ref Api, Method: options, Path: "/t/{tenant}/.well-known/{file}"}
         GetTenantAgent:
           Type: Api
           Properties: {RestApiId: !Ref Api, Method: get, Path: "/t/{tenant}/agents/{id}/.well-known/{file}"}
         HeadTenantAgent:
           Type: Api
           Properties: {RestApiId: !Ref Api, Method: head, Path: "/t/{tenant}/agents/{id}/.well-known/{file}"}
+        OptionsTenantAgent:
+          Type: Api
+          Properties: {RestApiId: !Ref Api, Method: options, Path: "/t/{tenant}/agents/{id}/.well-known/{file}"}
 
   AgentCardLogs:
     Type: AWS::Logs::LogGroup
@@ -256,7 +275,7 @@ Resources:
                 Resource: !GetAtt Table.Arn
                 Condition:
                   ForAllValues:StringLike:
-                    dynamodb:LeadingKeys: [config]
+                    dynamodb:LeadingKeys: [config, cards/*]
 
   Ingress:
     Type: AWS::Serverless::Function
@@ -333,7 +352,7 @@ Resources:
                 Resource: !GetAtt Table.Arn
                 Condition:
                   ForAllValues:StringLike:
-                    dynamodb:LeadingKeys: [config, peers/*, tokens/*, task/*, context/*, agent/*, sent/*]
+                    dynamodb:LeadingKeys: [config, peers/*, tokens/*, issuers/*, task/*, context/*, agent/*, sent/*]
               - Effect: Allow
                 Action: dynamodb:Query
                 Resource: !GetAtt Table.Arn
@@ -385,7 +404,7 @@ Resources:
       BuildProperties: {Binary: worker}
     Properties:
       FunctionName: !Sub ${AWS::StackName}-worker
-      Description: Runs tasks on their backends and calls webhooks
+      Description: Runs tasks on their backends, calls webhooks and fetches issuers' keys
       CodeUri: .
       MemorySize: 128
       Timeout: 900
@@ -402,10 +421,11 @@ Resources:
       # The command line learns about the stack from these too.
       Environment:
         Variables:
-          A2A_GATEWAY_FORMAT: "3"
+          A2A_GATEWAY_FORMAT: "4"
           A2A_GATEWAY_TOPIC_ARN: !Ref Notices
           A2A_GATEWAY_KMS_KEY: !Ref KmsKeyArn
           A2A_GATEWAY_AGENT_FUNCTIONS: !Join [",", !Ref AgentFunctionArns]
+          A2A_GATEWAY_AGENT_RESOURCES: !Join [",", !Ref AgentResourceArns]
           A2A_GATEWAY_URL: !If
             - HasDomain
             - !Sub https://${DomainName}/
@@ -441,7 +461,7 @@ Resources:
                 Resource: !GetAtt Table.Arn
                 Condition:
                   ForAllValues:StringLike:
-                    dynamodb:LeadingKeys: [config, peers/*, task/*, context/*, agent/*]
+                    dynamodb:LeadingKeys: [config, peers/*, issuers/*, task/*, context/*, agent/*]
               - Effect: Allow
                 Action: dynamodb:Query
                 Resource: !GetAtt Table.Arn
@@ -453,7 +473,7 @@ Resources:
                 Resource: !GetAtt Table.Arn
                 Condition:
                   ForAllValues:StringLike:
-                    dynamodb:LeadingKeys: [task/*, context/*, agent/*, history/*]
+                    dynamodb:LeadingKeys: [issuers/*, task/*, context/*, agent/*, history/*]
               - Effect: Allow
                 Action: secretsmanager:GetSecretValue
                 Resource: !Sub arn:${AWS::Partition}:secretsmanager:${AWS::Region}:${AWS::AccountId}:secret:${AWS::StackName}/*/keys/*
@@ -471,6 +491,26 @@ Resources:
                 - Effect: Allow
                   Action: lambda:InvokeFunction
                   Resource: !Ref AgentFunctionArns
+                - !Ref AWS::NoValue
+              - !If
+                - HasAgentResources
+                - Effect: Allow
+                  Action:
+                    - bedrock:InvokeModel
+                    - bedrock:InvokeModelWithResponseStream
+                    - bedrock-agentcore:InvokeAgentRuntime
+                    - execute-api:Invoke
+                    - lambda:InvokeFunctionUrl
+                  Resource: !Ref AgentResourceArns
+                - !Ref AWS::NoValue
+              # A function URL needs this too. It allows no direct invoke.
+              - !If
+                - HasAgentResources
+                - Effect: Allow
+                  Action: lambda:InvokeFunction
+                  Resource: !Ref AgentResourceArns
+                  Condition:
+                    Bool: {"lambda:InvokedViaFunctionUrl": "true"}
                 - !Ref AWS::NoValue
               - !If
                 - HasKey
@@ -770,5 +810,5 @@ Outputs:
     Description: The rotation function for peers' secrets.
     Value: !GetAtt RotateToken.Arn
   WorkerRoleArn:
-    Description: For the resource policy of an agent's function in another account.
+    Description: For the resource policy of an agent in another account.
     Value: !GetAtt WorkerRole.Arn

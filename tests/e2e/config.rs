@@ -62,6 +62,104 @@ fn a_mistake_is_refused_with_its_place_and_without_its_secret() {
 }
 
 #[test]
+fn a_mistake_that_would_let_in_more_than_was_meant_is_refused() {
+    let corp = "url: 'https://id.example', audience: 'a'";
+    let file = |issuer: &str, claims: &str, agent: &str| {
+        let peers = format!(
+            "p: {{ identity: {{ issuer: 'corp', {claims} }} }}, q: {{ identity: {{ issuer: 'corp', claims: {{ sub: 'q' }} }}, agents: ['e'] }}"
+        );
+        format!(
+            "{{ issuers: {{ corp: {{ {issuer} }} }}, agents: {{ e: {{ backend: 'echo' }}, a: {{ {agent} }} }}, defaultAgent: 'e', bindings: [{{ peer: 'p', agent: 'a' }}], peers: {{ {peers} }} }}"
+        )
+    };
+    let (good, echo) = ("claims: { azp: 'c' }", "backend: 'echo'");
+    let claims = |claims: &str| file(corp, claims, echo);
+    let issuer = |issuer: &str| file(issuer, good, echo);
+    let agent = |agent: &str| {
+        file(corp, good, &format!("backend: 'a2a', url: 'https://a.example', {agent}"))
+    };
+    let oauth = "oauth: { tokenUrl: 'http://id.example', clientId: 'c', clientSecret: '${TOKEN}' }";
+    for (file, expected) in [
+        (claims(""), "peers.p.identity.claims: with none, every token"),
+        (claims("claims: { realm: {} }"), "claims.realm: with none"),
+        (claims("claims: { azp: ' ' }"), "claims.azp: it is empty"),
+        (claims("claims: { sub: 'repo:acme/*' }"), "there are no patterns"),
+        (claims("claims: { azp: ['c', 'd'] }"), "give one value"),
+        (
+            claims("claims: { aud: 'a', token_use: 'access', tid: 't' }"),
+            "any client's token can have",
+        ),
+        (claims("claims: { scope: 'openid profile' }"), "any client's token can have"),
+        (claims("claims: { email: 'a@b.example' }"), "add email_verified: true"),
+        (claims("claims: { sub: 'q', azp: 'c' }"), "would also fit p"),
+        (issuer("url: 'https://id.example'"), "issuers.corp.audience: give the `aud`"),
+        (
+            issuer("url: 'https://id.example', audience: []"),
+            "issuers.corp.audience: give the `aud`",
+        ),
+        (
+            issuer("url: 'https://id.example', audience: true"),
+            "issuers.corp.audience: give the `aud`",
+        ),
+        (issuer("url: 'https://id.example', audience: ''"), "give the exact `aud`"),
+        (issuer("url: 'http://id.example', audience: 'a'"), "issuers.corp.url: plain HTTP"),
+        (
+            issuer("url: 'https://login.microsoftonline.com/common/v2.0', audience: 'a'"),
+            "every Entra tenant",
+        ),
+        (
+            issuer("url: 'https://token.actions.githubusercontent.com', audience: 'a'"),
+            "anyone can get a token",
+        ),
+        (file(corp, good, "backend: 'hermes'"), "each subject of default/p"),
+        (agent(&format!("auth: {{ {oauth} }}")), "agents.a.auth.oauth.tokenUrl: plain HTTP"),
+        (agent("apiKey: '${TOKEN}', auth: { aws: 'lambda' }"), "leave out either it or the key"),
+        (agent("auth: {}"), "agents.a.auth: give either"),
+        (agent("auth: { aws: 's3' }"), "agents.a.auth.aws: unknown variant"),
+        (agent("caFile: 'file'"), "agents.a.caFile: expected certificates"),
+        (agent("caFile: 'missing.pem'"), "cannot read"),
+        (agent("skills: [{ id: 'e' }]"), "already has a skill e"),
+        (
+            file(corp, "claims: { sub: 'p' }", "backend: 'hermes', inputModes: ['image/png']"),
+            "would refuse image/png",
+        ),
+    ] {
+        let complaint = run("check", &file).unwrap_err();
+        assert!(complaint.contains(expected) && !complaint.contains(TOKEN), "{file}: {complaint}");
+    }
+    run("check", file(corp, "claims: { sub: 'p' }", "backend: 'hermes'")).unwrap();
+    let pasted =
+        issuer("url: 'https://id.example/.well-known/openid-configuration', audience: 'a'");
+    assert_eq!(run("check", pasted), run("check", issuer(corp)));
+}
+
+#[test]
+fn a_setting_for_aws_takes_its_region_and_its_url_from_an_arn() {
+    let runtime = "arn:aws:bedrock-agentcore:eu-west-1:123456789012:runtime/a_b-1";
+    let escaped = "https://bedrock-agentcore.eu-west-1.amazonaws.com/runtimes/arn%3Aaws%3Abedrock-agentcore%3Aeu-west-1%3A123456789012%3Aruntime%2Fa_b-1/invocations";
+    let function = "https://abc.lambda-url.us-gov-west-1.on.aws/";
+    for (given, service, url, region) in [
+        (runtime, "bedrock-agentcore", escaped, json!("eu-west-1")),
+        (escaped, "bedrock-agentcore", escaped, json!("eu-west-1")),
+        (
+            &format!("{runtime}/runtime-endpoint/prod"),
+            "bedrock-agentcore",
+            &format!("{escaped}?qualifier=prod"),
+            json!("eu-west-1"),
+        ),
+        (function, "lambda", function, json!("us-gov-west-1")),
+        ("https://my-team-1.example/", "execute-api", "https://my-team-1.example/", json!(null)),
+    ] {
+        let file = json!({ "agents": { "a": { "backend": "a2a", "url": given, "auth": { "aws": service } } } });
+        let agent = &run("check", file.to_string()).unwrap()["settings"]["agents"]["a"];
+        assert_eq!(
+            (&agent["backend"]["a2a"]["url"], &agent["auth"]["aws"]["region"]),
+            (&json!(url), &region)
+        );
+    }
+}
+
+#[test]
 fn a_setting_is_the_agents_own_or_a_default_or_the_environments() {
     let file = "{ defaults: { hermes: { model: 'shared', timeoutMs: 1.2e5 } }, agents: {
         inherits: { backend: 'hermes' }, own: { backend: 'hermes', url: 'https://own.example', model: 'own' } } }";

@@ -5,6 +5,7 @@
 
 mod agents;
 mod approvals;
+mod cards;
 mod changes;
 mod cli;
 mod config;
@@ -19,10 +20,12 @@ mod downstream;
 mod format;
 mod hermes;
 mod hostile;
+mod identity;
 mod limits;
 mod load;
 mod metrics;
 mod openai;
+mod outbound;
 mod push;
 mod reads;
 mod reports;

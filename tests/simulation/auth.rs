@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use domain::Tenant;
+use domain::auth::Presented;
 use domain::token::{PeerSecret, Token};
 use engine::Engine;
 use futures_util::future::join_all;
@@ -33,7 +34,8 @@ fn secret_reads(world: &World) -> u64 {
 
 /// The HTTP status that a request with this token would get.
 async fn status(engine: &Engine, token: &Token) -> u16 {
-    let outcome = engine.authenticate(&Tenant::default(), Some(token.clone())).await;
+    let outcome =
+        engine.authenticate(&Tenant::default(), Some(Presented::Bearer(token.clone()))).await;
     outcome.map_or_else(|error| error.kind.http_status(), |_| 200)
 }
 

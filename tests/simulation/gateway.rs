@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use domain::auth::Presented;
 use domain::config::TenantConfig;
 use domain::{Head, TaskKey, Tenant};
 use engine::operations::{Operation, Outcome, PeerRequest, Reply, RequestOptions, SendMode};
@@ -82,7 +83,8 @@ impl Gateway {
 
     async fn request(&self) -> Result<Arc<PeerRequest>, Error> {
         let token = token(TENANTS[0], self.peer);
-        let peer = self.engine.authenticate(&Tenant::default(), Some(token)).await?;
+        let peer =
+            self.engine.authenticate(&Tenant::default(), Some(Presented::Bearer(token))).await?;
         let options = RequestOptions::until(self.world.now() + Duration::from_secs(900));
         Ok(PeerRequest::new(self.engine.clone(), peer, self.agent.parse().ok(), options))
     }

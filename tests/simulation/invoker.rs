@@ -80,8 +80,12 @@ async fn run_worker(world: Arc<World>, _slot: LambdaSlot, payload: Json, reporte
     let (process, worker) = idle.inspect(|it| it.0.begin_invocation()).unwrap_or_else(|| {
         let process = Process::new(&world, Role::Worker);
         let network = Arc::new(Network(process.clone()));
-        let ports =
-            WorkerPorts { backends: network.clone(), webhooks: network.clone(), notifier: network };
+        let ports = WorkerPorts {
+            backends: network.clone(),
+            issuers: Arc::new(engine::ports::Unused),
+            webhooks: network.clone(),
+            notifier: network,
+        };
         (process.clone(), Worker::new(process.ports(), ports))
     });
     let work =

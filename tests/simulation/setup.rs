@@ -89,7 +89,13 @@ impl Setup {
             max_task_hours: 1,
             ..TenantConfig::default()
         };
-        DesiredTenant { name: None, config, peers: self.peers.iter().map(peer).collect(), keys }
+        DesiredTenant {
+            name: None,
+            config,
+            peers: self.peers.iter().map(peer).collect(),
+            keys,
+            origin: String::new(),
+        }
     }
 }
 

@@ -1,54 +1,67 @@
-//! Serves the public Agent Cards. It reads the configuration and nothing else.
+//! Serves the public Agent Cards, and the keys that they are signed with. It reads no secret.
 
-use domain::{Scope, card};
+use domain::Scope;
 use engine::Engine;
-use http::header::{ACCESS_CONTROL_ALLOW_ORIGIN, ALLOW, CACHE_CONTROL, CONTENT_TYPE, ETAG};
+use http::header::{
+    ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_ORIGIN, ALLOW, CACHE_CONTROL, CONTENT_TYPE,
+    ETAG,
+};
 use http::{HeaderValue, Method, Response, StatusCode};
 use runtime::HttpRequest;
 use serde_json::json;
 
-const FILES: [&str; 2] = ["/.well-known/agent-card.json", "/.well-known/agent.json"];
+const KEYS: &str = "/.well-known/jwks.json";
+const FILES: [&str; 3] = ["/.well-known/agent-card.json", "/.well-known/agent.json", KEYS];
 
-/// Answers a request to `[/t/{tenant}][/agents/{id}]/.well-known/agent-card.json`.
+/// Answers a request to `[/t/{tenant}][/agents/{id}]/.well-known/{file}`.
 pub async fn handle(engine: &Engine, request: &HttpRequest) -> Response<String> {
+    let mut response = answer(engine, request).await;
+    // Copilot Studio reads a card from the browser.
+    response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
+    response
+}
+
+async fn answer(engine: &Engine, request: &HttpRequest) -> Response<String> {
     let missing = || refusal(StatusCode::NOT_FOUND, "No Agent Card here");
-    let Some((scope, _)) = Scope::split(&request.path).filter(|(_, file)| FILES.contains(file))
+    let Some((scope, file)) = Scope::split(&request.path).filter(|(_, it)| FILES.contains(it))
     else {
         return missing();
     };
-    if !matches!(request.method, Method::GET | Method::HEAD) {
-        let mut response = refusal(StatusCode::METHOD_NOT_ALLOWED, "Use GET");
-        response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+    if request.method == Method::OPTIONS {
+        let mut response = json_response(StatusCode::NO_CONTENT, String::new());
+        let allowed = HeaderValue::from_static("*, Authorization");
+        response.headers_mut().insert(ACCESS_CONTROL_ALLOW_HEADERS, allowed);
         return response;
     }
-    let config = match engine.enabled_config(&scope.tenant).await {
-        Ok(config) => config,
+    if !matches!(request.method, Method::GET | Method::HEAD) {
+        let mut response = refusal(StatusCode::METHOD_NOT_ALLOWED, "Use GET");
+        response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD, OPTIONS"));
+        return response;
+    }
+    let document = match file {
+        KEYS => engine.card_keys(&scope).await,
+        _ => engine.public_card(&scope, &request.origin()).await,
+    };
+    match document {
+        Ok(Some(text)) => cacheable(&text, request),
+        Ok(None) => missing(),
         Err(error) => {
             tracing::error!(%error, request = request.id, tenant = %scope.tenant, "the store failed");
-            return refusal(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "The gateway is unavailable; try again",
-            );
+            refusal(StatusCode::SERVICE_UNAVAILABLE, "The gateway is unavailable; try again")
         }
-    };
-    let Some(card) = config.and_then(|config| card::public(&config, &scope, &request.origin()))
-    else {
-        return missing();
-    };
+    }
+}
 
-    let body = card.to_string();
-    let etag = format!("\"{}\"", &domain::digest(&body)[..32]);
+fn cacheable(text: &str, request: &HttpRequest) -> Response<String> {
+    let etag = format!("\"{}\"", &domain::digest(text)[..32]);
     let unchanged =
         request.header("if-none-match").is_some_and(|tags| tags == "*" || tags.contains(&etag));
     let status = if unchanged { StatusCode::NOT_MODIFIED } else { StatusCode::OK };
-    let mut response = json_response(
-        status,
-        if unchanged || request.method == Method::HEAD { String::new() } else { body },
-    );
+    let body = if unchanged || request.method == Method::HEAD { "" } else { text };
+    let mut response = json_response(status, body.to_owned());
     let headers = response.headers_mut();
     headers.extend(HeaderValue::try_from(etag).map(|etag| (ETAG, etag)));
     headers.insert(CACHE_CONTROL, HeaderValue::from_static("public, max-age=60"));
-    headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
     response
 }
 

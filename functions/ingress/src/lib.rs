@@ -6,13 +6,14 @@ mod response;
 
 use std::sync::Arc;
 
+use domain::auth::Presented;
 use domain::delivery::TOKENS_EXTENSION;
 use domain::limits::{HOPS_HEADER, REQUEST_BYTES};
 use domain::token::Token;
 use domain::{Scope, Tenant};
 use engine::operations::{PeerRequest, RequestOptions};
 use engine::{AuthenticatedPeer, Engine};
-use http::{HeaderValue, Method};
+use http::{HeaderMap, HeaderValue, Method};
 use protocol::{Error, ErrorKind};
 use runtime::HttpRequest;
 use tracing::Instrument;
@@ -32,7 +33,7 @@ pub trait Authenticator: Sync {
     fn authenticate(
         &self,
         tenant: &Tenant,
-        token: Option<Token>,
+        token: Option<Presented>,
     ) -> impl Future<Output = Result<AuthenticatedPeer, Error>> + Send;
 }
 
@@ -40,7 +41,7 @@ impl Authenticator for Engine {
     fn authenticate(
         &self,
         tenant: &Tenant,
-        token: Option<Token>,
+        token: Option<Presented>,
     ) -> impl Future<Output = Result<AuthenticatedPeer, Error>> + Send {
         self.authenticate(tenant, token)
     }
@@ -104,13 +105,21 @@ pub async fn authenticate(
     scope: Scope,
     http: &HttpRequest,
 ) -> Result<Arc<PeerRequest>, Error> {
-    let bearer = http.header("authorization").and_then(|value| value.trim().split_once(' '));
-    let token = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let peer = tokens.authenticate(&scope.tenant, token.map(|it| Token::new(it.1))).await?;
+    let peer = tokens.authenticate(&scope.tenant, token_in(&http.headers)).await?;
     if http.body.len() > REQUEST_BYTES {
         return Err(ErrorKind::TooLarge.because("The request body exceeds the 1 MiB limit"));
     }
     Ok(PeerRequest::new(engine.clone(), peer, scope.agent, options(http)))
+}
+
+/// A bearer token goes before an API key.
+pub fn token_in(headers: &HeaderMap) -> Option<Presented> {
+    let header = |name| headers.get(name)?.to_str().ok();
+    let authorization = header("authorization").and_then(|value| value.trim().split_once(' '));
+    match authorization.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
+        Some((_, token)) => Some(Presented::Bearer(Token::new(token))),
+        None => header("x-api-key").map(Token::new).map(Presented::ApiKey),
+    }
 }
 
 fn options(http: &HttpRequest) -> RequestOptions {

@@ -15,7 +15,8 @@ use runtime::{Environment, Error};
 async fn main() -> Result<(), Error> {
     let environment = Environment::load()?;
     let (secrets, invoker) = (environment.secrets(), environment.invoker());
-    let engine = &Arc::new(Engine::new(Ports { secrets, invoker, ..environment.ports() }));
+    let jwts = Arc::new(jose::StrictVerifier);
+    let engine = &Arc::new(Engine::new(Ports { secrets, invoker, jwts, ..environment.ports() }));
     runtime::warm_up(engine).await;
     lambda_http::run_with_streaming_response(service_fn(|request: Request| async move {
         let response = a2a_gateway_ingress::handle(engine, &**engine, request.into()).await;

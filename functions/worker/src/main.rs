@@ -25,7 +25,8 @@ async fn main() -> Result<(), Error> {
     };
     let backends = Arc::new(AllBackends::new(async { aws })?);
     let webhooks = Arc::new(HttpWebhookClient::default());
-    let worker = Worker::new(ports, WorkerPorts { backends, webhooks, notifier });
+    let issuers = backends.clone();
+    let worker = Worker::new(ports, WorkerPorts { backends, issuers, webhooks, notifier });
 
     runtime::warm_up(&worker.engine).await;
     invocation::serve(worker.into()).await

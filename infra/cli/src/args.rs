@@ -162,7 +162,7 @@ pub(crate) enum OperatorCommand {
     /// Requests that wait for a decision
     #[command(subcommand)]
     Approvals(ApprovalsCommand),
-    /// Check the card, a token, each backend and a whole task, and say what to fix
+    /// Check the card, a token, each issuer and backend and a whole task, and say what to fix
     Doctor {
         /// The peer whose token and agent are tried [default: the first]
         #[arg(long = "as", value_name = "PEER")]
@@ -171,6 +171,15 @@ pub(crate) enum OperatorCommand {
         /// its own. It takes about a minute
         #[arg(long)]
         deep: bool,
+    },
+    /// Say whose a token is, or why it is refused; it is read from standard input and never printed
+    #[command(after_help = "Example:\n  echo \"$TOKEN\" | a2a-gateway --stack prod check-token")]
+    CheckToken,
+    /// Sign the cards with the next key, which is already published
+    RotateCardKey {
+        /// For a leak: use a new key, and withdraw all the others
+        #[arg(long)]
+        now: bool,
     },
     /// Change a database's secret key, with A2A_GATEWAY_SECRET_KEY set to NEW,OLD
     Rekey,
@@ -197,6 +206,7 @@ impl OperatorCommand {
                 )
                 | Self::Approvals(ApprovalsCommand::List)
                 | Self::Doctor { deep: false, .. }
+                | Self::CheckToken
         )
     }
 }
@@ -281,8 +291,13 @@ pub(crate) enum PeerCommand {
         #[arg(long)]
         now: bool,
     },
-    /// End a peer's tokens; `rotate` issues a new one
+    /// End a peer's tokens and refuse its JWTs; `rotate` issues a new one
     Revoke {
+        /// The peer's name
+        name: PeerName,
+    },
+    /// After `revoke`, let in a peer that has only an identity
+    Restore {
         /// The peer's name
         name: PeerName,
     },

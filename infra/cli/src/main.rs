@@ -20,7 +20,8 @@ use postgres::Notices;
 
 use crate::args::{Args, Command, OperatorCommand};
 use crate::commands::{
-    apply, approvals, doctor, files, peers, preflight, rekey, send, tasks, tenants,
+    apply, approvals, card_key, check_token, doctor, files, peers, preflight, rekey, send, tasks,
+    tenants,
 };
 use crate::target::{Deployment, Target};
 use crate::terminal::OutputFormat;
@@ -102,6 +103,8 @@ async fn operate(target: Target, command: OperatorCommand, out: OutputFormat) ->
         OperatorCommand::Tasks(command) => tasks::run(&target, command, out).await,
         OperatorCommand::Approvals(command) => approvals::run(&target, command, out).await,
         OperatorCommand::Doctor { peer, deep } => doctor::run(&target, peer, deep, out).await,
+        OperatorCommand::CheckToken => check_token::run(&target, out).await,
+        OperatorCommand::RotateCardKey { now } => card_key::rotate(&target, now, out).await,
         OperatorCommand::Rekey => rekey::run(&target, out).await,
         OperatorCommand::Console { port } => console::run(target, port, out).await,
     }

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use domain::approval::{Approval, ApprovalEvent, Decision};
 use domain::config::{Peer, TenantConfig};
-use domain::text::{Detail, parts_as_text};
+use domain::identity::Identity;
+use domain::outbound::is_public_parameter;
+use domain::text::{Detail, list, parts_as_text};
 use domain::{AgentId, Cause, ContextId, Entry, Head, Log, LogEvent, PeerName, Seq, TaskId, Time};
 use engine::control::{Operator, TaskSelection};
 use protocol::{Json, Part};
@@ -35,6 +37,9 @@ pub(crate) async fn peers(operator: &Operator) -> Result<Vec<PeerRow>> {
 pub(crate) struct TaskRow {
     pub(crate) id: TaskId,
     pub(crate) peer: PeerName,
+    /// The `sub` of the JWT that the task came with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) subject: Option<String>,
     pub(crate) agent: AgentId,
     pub(crate) context_id: ContextId,
     pub(crate) state: &'static str,
@@ -47,6 +52,7 @@ impl From<&Head> for TaskRow {
         Self {
             id: task.id,
             peer: task.owner.peer.clone(),
+            subject: task.origin.subject.clone(),
             agent: task.agent.clone(),
             context_id: task.context.clone(),
             state: task.state.name(),
@@ -137,7 +143,7 @@ impl TimelineEntry {
 pub(crate) fn masked(url: &Url) -> Url {
     let mut masked = url.clone();
     let pair = |pair: &str| match pair.split_once('=') {
-        Some(("api-version", _)) => pair.to_owned(),
+        Some((name, _)) if is_public_parameter(name) => pair.to_owned(),
         Some((name, _)) => format!("{name}=[hidden]"),
         None => "[hidden]".to_owned(),
     };
@@ -145,6 +151,11 @@ pub(crate) fn masked(url: &Url) -> Url {
         url.query().map(|it| it.split('&').map(pair).collect::<Vec<_>>().join("&")).as_deref(),
     );
     masked
+}
+
+/// A peer, with its subject if it has one. That is quoted, since it may hold any text.
+pub(crate) fn sender(peer: &PeerName, subject: Option<&String>) -> String {
+    subject.map_or_else(|| peer.to_string(), |subject| format!("{peer} {subject:?}"))
 }
 
 /// The parts as text, with files by name.
@@ -160,6 +171,9 @@ pub(crate) struct ApprovalRow {
     decided_by: Option<String>,
     pub(crate) task_id: TaskId,
     pub(crate) peer: PeerName,
+    /// The `sub` of the JWT that the task came with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) subject: Option<String>,
     pub(crate) agent: AgentId,
 }
 
@@ -170,6 +184,7 @@ impl ApprovalRow {
             approval,
             task_id: task.id,
             peer: task.owner.peer.clone(),
+            subject: task.origin.subject.clone(),
             agent: task.agent.clone(),
         }
     }
@@ -180,6 +195,12 @@ impl ApprovalRow {
 pub(crate) struct PeerRow {
     pub(crate) name: PeerName,
     pub(crate) inbound: bool,
+    pub(crate) has_token: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    identity: Option<Identity>,
+    /// The two above, in words.
+    #[serde(skip)]
+    pub(crate) sends: String,
     pub(crate) agents: Vec<AgentId>,
     pub(crate) may_approve: BTreeSet<AgentId>,
     pub(crate) webhooks: BTreeSet<String>,
@@ -196,9 +217,13 @@ impl PeerRow {
             .cloned()
             .collect();
         let Peer { name, settings, .. } = peer;
+        let jwts = settings.identity.iter().map(|it| format!("JWTs of {}", it.issuer));
         Self {
             name,
             inbound: settings.inbound,
+            has_token: settings.has_token(),
+            sends: list(jwts.chain(settings.has_token().then(|| "a token".to_owned()))),
+            identity: settings.identity,
             agents,
             may_approve: settings.may_approve,
             webhooks: settings.webhooks,

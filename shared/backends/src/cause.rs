@@ -20,7 +20,8 @@ pub(crate) fn in_json(reply: &Value) -> Cause {
         let found = keys.iter().filter_map(|key| error[key].as_str());
         found.filter(|text| !text.is_empty()).map(str::to_owned).collect()
     };
-    let mut messages = texts(&["message", "errorMessage", "detail", "error"]).into_iter();
+    let mut messages =
+        texts(&["message", "Message", "errorMessage", "detail", "error"]).into_iter();
     let whole = || error.as_str().map_or_else(|| error.to_string(), str::to_owned);
     let mut message = messages.next().or((!error.is_null()).then(whole)).unwrap_or_default();
     // OpenRouter's own message only says that a provider failed.

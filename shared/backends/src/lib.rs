@@ -1,5 +1,6 @@
 //! All that the worker reaches over the network besides AWS: one module per agent framework, each
-//! of which translates its API into a stream of [`RunEvent`]s, and the client for webhooks.
+//! of which translates its API into a stream of [`RunEvent`]s, and the clients for webhooks
+//! and issuers.
 
 mod a2a;
 mod cause;
@@ -8,6 +9,7 @@ mod echo;
 mod event;
 mod hermes;
 mod http;
+mod issuers;
 mod lambda;
 mod langgraph;
 mod openai;
@@ -19,14 +21,15 @@ mod webhooks;
 use std::sync::Arc;
 
 use aws_types::SdkConfig;
-use domain::config::{BackendConfig, is_loopback};
+use domain::config::BackendConfig;
 use domain::run::{PauseRequest, PauseRequestKind, RunEvent};
 use engine::ports::{Backend, Backends, Caller, Credentials, Decided, Resumption, RunEvents, Turn};
+use futures_util::FutureExt;
 
 pub use crate::a2a::task_id as a2a_task_id;
 use crate::event::{events, just, reason, started, then};
-use crate::http::Http;
 pub use crate::http::UNTRUSTED_CERTIFICATE;
+use crate::http::{Clients, Http};
 pub use crate::webhooks::HttpWebhookClient;
 
 /// Where an agent finds who is calling. Only the gateway writes it.
@@ -36,22 +39,24 @@ const METADATA_KEY: &str = "a2a_metadata";
 
 /// Every backend, with the clients that they share.
 pub struct AllBackends {
-    http: reqwest::Client,
-    /// For servers on this machine.
-    loopback: reqwest::Client,
+    clients: Clients,
     lambda: Arc<lambda::LazyClient>,
 }
 
 impl AllBackends {
-    /// `aws` is awaited only when the `lambda` backend is first used.
+    /// `aws` is awaited only when an agent first needs AWS.
     pub fn new(aws: impl Future<Output = SdkConfig> + Send + 'static) -> reqwest::Result<Self> {
-        let (http, lambda) = (http::client().build()?, Arc::new(lambda::LazyClient::new(aws)));
-        Ok(Self { loopback: http.clone(), http, lambda })
+        let aws = aws.boxed().shared();
+        Ok(Self {
+            clients: Clients::new(aws.clone())?,
+            lambda: lambda::LazyClient::new(aws).into(),
+        })
     }
 
     /// For a host that may have a proxy, which cannot reach this machine's servers.
-    pub fn with_direct_loopback(self) -> reqwest::Result<Self> {
-        Ok(Self { loopback: http::client().no_proxy().build()?, ..self })
+    pub fn with_direct_loopback(mut self) -> reqwest::Result<Self> {
+        self.clients.loopback = http::client().no_proxy().build()?;
+        Ok(self)
     }
 }
 
@@ -62,9 +67,7 @@ impl Backends for AllBackends {
         credentials: &Credentials,
         caller: Caller,
     ) -> Arc<dyn Backend> {
-        let client =
-            if config.url().is_some_and(is_loopback) { &self.loopback } else { &self.http };
-        let http = |url| Http::new(client, url, credentials, &caller);
+        let http = |url| Http::new(&self.clients, url, credentials, &caller);
         match config.clone() {
             BackendConfig::Echo => Arc::new(echo::Echo),
             BackendConfig::Silent => Arc::new(silent::Silent),

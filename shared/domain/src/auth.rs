@@ -6,9 +6,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Time;
 use crate::config::Peer;
+use crate::identity::{VerifiedJwt, has_all};
 use crate::token::{PeerSecret, Token};
+use crate::{IssuerName, Time};
 
 /// The least time between two reads of one secret, and between two rescans.
 pub const READ_GAP: Duration = Duration::from_secs(5);
@@ -20,6 +21,38 @@ pub const NEW_FOR: Duration = Duration::from_secs(30);
 const REFRESH_AFTER: Duration = Duration::from_secs(18);
 /// A copy this old counts for nothing. That leaves time for a stream's poll and a read.
 const TRUSTED_FOR: Duration = Duration::from_secs(25);
+
+/// A token, by the header that it came in.
+#[derive(Debug, Hash)]
+pub enum Presented {
+    Bearer(Token),
+    /// `X-API-Key`, which takes only static tokens.
+    ApiKey(Token),
+}
+
+/// What shows that a call is a peer's.
+#[derive(Debug)]
+pub enum Proof {
+    Static(Token),
+    Jwt(IssuerName, VerifiedJwt),
+}
+
+impl Presented {
+    pub fn token(&self) -> &Token {
+        let (Self::Bearer(token) | Self::ApiKey(token)) = self;
+        token
+    }
+}
+
+impl Proof {
+    /// Whether it is a JWT with the peer's identity.
+    pub fn fits(&self, peer: &Peer) -> bool {
+        let (Self::Jwt(issuer, jwt), Some(identity)) = (self, &peer.settings.identity) else {
+            return false;
+        };
+        identity.issuer == *issuer && has_all(&jwt.claims, &identity.claims)
+    }
+}
 
 /// What to do about a token.
 #[derive(Debug, PartialEq)]
@@ -38,6 +71,7 @@ pub struct KnownPeer {
     /// Unset if it has been removed, or may not send tasks.
     peer: Option<Arc<Peer>>,
     secret: PeerSecret,
+    is_revoked: bool,
     read: Time,
     /// Later than `read` if the last read failed.
     tried: Time,
@@ -46,14 +80,24 @@ pub struct KnownPeer {
 
 impl KnownPeer {
     /// Judges a token by this copy, or asks for a newer one.
-    pub fn check(&self, token: &Token, now: Time) -> TokenCheck {
-        let (accepts, age) = (self.secret.accepts(token, now), now - self.read);
+    pub fn check(&self, proof: &Proof, now: Time) -> TokenCheck {
+        let (accepts, age) = (self.accepts(proof, now), now - self.read);
         let last_read_failed = self.tried > self.read;
         match &self.peer {
             _ if (!accepts || age >= REFRESH_AFTER) && now >= self.next_read() => TokenCheck::Read,
             _ if age >= TRUSTED_FOR || (!accepts && last_read_failed) => TokenCheck::CannotTell,
             Some(peer) if accepts => TokenCheck::Accept(peer.clone()),
             _ => TokenCheck::Refuse,
+        }
+    }
+
+    fn accepts(&self, proof: &Proof, now: Time) -> bool {
+        match proof {
+            Proof::Static(token) => self.secret.accepts(token, now),
+            Proof::Jwt(_, jwt) => {
+                let is_theirs = self.peer.as_ref().is_some_and(|peer| proof.fits(peer));
+                is_theirs && !self.is_revoked && now < jwt.expires
+            }
         }
     }
 
@@ -70,7 +114,11 @@ impl KnownPeer {
     /// Takes what a read that `began` then has found.
     pub fn learn(&mut self, peer: Option<Peer>, secret: Option<&str>, began: Time) {
         self.peer = peer.filter(|peer| peer.settings.inbound).map(Arc::new);
-        self.secret = secret.map(PeerSecret::parse).unwrap_or_default();
+        let has_token = self.peer.as_ref().is_none_or(|peer| peer.settings.has_token());
+        let secret = secret.map(PeerSecret::parse);
+        // A peer with only an identity has no secret until it is revoked.
+        self.is_revoked = secret.as_ref().map_or(has_token, |secret| secret.token.is_none());
+        self.secret = secret.filter(|_| has_token).unwrap_or_default();
         (self.read, self.tried) = (began, began);
     }
 
@@ -119,7 +167,11 @@ mod tests {
             let mut known = KnownPeer::default();
             known.learn(Some(peer()), Some(right.reveal()), at(0));
             failed.inspect(|failed| known.begin_read(at(*failed)));
-            assert_eq!(known.check(token, at(now)), expected, "{failed:?}, {now}");
+            assert_eq!(
+                known.check(&Proof::Static(token.clone()), at(now)),
+                expected,
+                "{failed:?}, {now}"
+            );
         }
     }
 
@@ -128,7 +180,7 @@ mod tests {
         let token = Token::issue(&peer().name, [1, 1]);
         let mut outbound = peer();
         outbound.settings.inbound = false;
-        let secret = Some(token.reveal());
+        let (secret, token) = (Some(token.reveal()), Proof::Static(token.clone()));
         for (peer, secret) in [(None, secret), (Some(outbound), secret), (Some(peer()), None)] {
             let mut known = KnownPeer::default();
             assert_eq!(known.check(&token, at(0)), Read);

@@ -6,8 +6,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use url::{Host, Position, Url};
 
+use crate::card::{AgentProfile, TenantProfile};
+use crate::identity::{Identity, Issuer};
 use crate::limits::HISTORY_TURNS;
-use crate::{AgentId, ContextId, Epoch, Owner, PeerName, Tenant};
+use crate::outbound::OutboundAuth;
+use crate::{AgentId, ContextId, Epoch, IssuerName, Owner, PeerName, Tenant};
 
 /// The config file's top-level keys. docs/configuration.md explains each.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,6 +38,15 @@ pub struct TenantConfig {
     pub token_overlap_minutes: u64,
     /// Whether any peer may register a webhook.
     pub push: bool,
+    /// No peer has a static token.
+    #[serde(skip_serializing_if = "is_default")]
+    pub takes_only_jwts: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub issuers: BTreeMap<IssuerName, Issuer>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub card: TenantProfile,
+    #[serde(skip_serializing_if = "is_default")]
+    pub sign_cards: bool,
     pub agents: BTreeMap<AgentId, Agent>,
 }
 
@@ -58,6 +70,10 @@ impl Default for TenantConfig {
             dedupe_window_ms: 3_600_000,
             token_overlap_minutes: 15,
             push: false,
+            takes_only_jwts: false,
+            issuers: BTreeMap::new(),
+            card: TenantProfile::default(),
+            sign_cards: false,
             agents: BTreeMap::new(),
         }
     }
@@ -69,6 +85,13 @@ impl Default for TenantConfig {
 pub struct Agent {
     pub backend: BackendConfig,
     pub description: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub card: AgentProfile,
+    #[serde(skip_serializing_if = "is_default")]
+    pub auth: Option<OutboundAuth>,
+    /// More certificates to trust, in PEM.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ca: Option<String>,
     /// Names the secret with the backend's key.
     pub key: Option<String>,
     /// Names the secret with extra request headers, as a JSON object.
@@ -86,12 +109,12 @@ pub struct Agent {
     pub show_failures: bool,
     /// The revision from which it has had its backend and address. A task or a peer's record from
     /// before that is for another agent of the same name.
-    #[serde(skip_serializing_if = "is_zero")]
+    #[serde(skip_serializing_if = "is_default")]
     pub since: u64,
 }
 
-fn is_zero(number: &u64) -> bool {
-    *number == 0
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Default for Agent {
@@ -99,6 +122,9 @@ impl Default for Agent {
         Self {
             backend: BackendConfig::Echo,
             description: None,
+            card: AgentProfile::default(),
+            auth: None,
+            ca: None,
             key: None,
             headers: None,
             timeout_ms: 300_000,
@@ -199,7 +225,8 @@ impl BackendConfig {
         }
     }
 
-    /// Whether both name the same agent on the same server. A URL's query may only hold a key.
+    /// Whether both name the same agent on the same server. Of a URL's query, only AgentCore's
+    /// `qualifier` chooses an agent.
     pub fn has_address_of(&self, other: &Self) -> bool {
         fn parts(backend: &BackendConfig) -> (&str, Option<&str>, Option<&String>) {
             let on_server = match backend {
@@ -211,7 +238,11 @@ impl BackendConfig {
             };
             (backend.name(), backend.url().map(address), on_server)
         }
-        parts(self) == parts(other)
+        let endpoint = |backend: &Self| {
+            let qualifier = backend.url()?.query_pairs().find(|(name, _)| name == "qualifier");
+            qualifier.map(|it| it.1.into_owned()).filter(|it| it != "DEFAULT")
+        };
+        parts(self) == parts(other) && endpoint(self) == endpoint(other)
     }
 
     pub fn url(&self) -> Option<&Url> {
@@ -246,8 +277,10 @@ pub struct PeerSettings {
     /// An apply has ended some of its grants, and has yet to store its new ones.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_changing: bool,
-    /// It has a token, and may send tasks.
+    /// It may send tasks.
     pub inbound: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub identity: Option<Identity>,
     /// The digest of the last token that a config file gave, so that only a change replaces it.
     pub applied_token: Option<String>,
     /// By its own binding, or else the tenant's default.
@@ -267,10 +300,17 @@ pub struct PeerSettings {
     pub outbound_key: Option<String>,
 }
 
+impl PeerSettings {
+    /// Whether it has a static token. One with an identity has only the token that a file gives it.
+    pub fn has_token(&self) -> bool {
+        self.inbound && (self.identity.is_none() || self.applied_token.is_some())
+    }
+}
+
 impl Peer {
-    /// The identity under which its tasks are stored.
+    /// The owner of the tasks that are sent with its static token.
     pub fn owner(&self, tenant: &Tenant) -> Owner {
-        Owner { tenant: tenant.clone(), peer: self.name.clone(), epoch: self.epoch }
+        Owner { tenant: tenant.clone(), peer: self.name.clone(), epoch: self.epoch, subject: None }
     }
 
     /// Whether this is the same peer of its tenant, and not a later namesake.

@@ -80,6 +80,8 @@ pub struct Origin {
     /// The gateways that it passed before this one.
     pub hops: u8,
     pub traceparent: Option<String>,
+    /// The `sub` of the JWT that it came with.
+    pub subject: Option<String>,
 }
 
 /// How often unfinished output is stored, which depends on who reads it.

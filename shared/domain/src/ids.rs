@@ -73,6 +73,7 @@ name!(
 );
 name!(PeerName, is_name, NAME_RULE);
 name!(AgentId, is_name, NAME_RULE);
+name!(IssuerName, is_name, NAME_RULE);
 name!(
     /// A conversation. Case matters.
     ContextId,
@@ -157,12 +158,37 @@ pub struct WorkerId(pub u64);
 )]
 pub struct Epoch(pub u64);
 
-/// The peer that a task belongs to.
+/// One `sub` of one issuer, as a digest that fits in a key.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SubjectId(String);
+
+impl SubjectId {
+    /// Another issuer's subject of the same name is someone else.
+    pub fn of(issuer: &str, subject: &str) -> Self {
+        Self(digest(format!("{issuer} {subject}"))[..32].to_owned())
+    }
+
+    /// The reverse of its `Display`.
+    pub fn trusted(digest: &str) -> Self {
+        Self(digest.to_owned())
+    }
+}
+
+impl fmt::Display for SubjectId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Whom a task belongs to: a peer, or one subject of a peer.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Owner {
     pub tenant: Tenant,
     pub peer: PeerName,
     pub epoch: Epoch,
+    /// Unset for the holder of the peer's static token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub subject: Option<SubjectId>,
 }
 
 impl Owner {
@@ -170,11 +196,17 @@ impl Owner {
     pub fn session(&self, agent: &AgentId, context: &ContextId) -> String {
         digest(format!("{self}/{agent}/{context}"))[..32].to_owned()
     }
+
+    /// For what all subjects of a peer share, which is its limits.
+    pub fn whole_peer(&self) -> Self {
+        Self { subject: None, ..self.clone() }
+    }
 }
 
 impl fmt::Display for Owner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}/{:x}", self.tenant, self.peer, self.epoch.0)
+        write!(f, "{}/{}/{:x}", self.tenant, self.peer, self.epoch.0)?;
+        self.subject.iter().try_for_each(|subject| write!(f, "@{subject}"))
     }
 }
 

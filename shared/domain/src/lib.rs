@@ -16,9 +16,12 @@ mod failure;
 mod fixtures;
 mod head;
 pub mod history;
+pub mod identity;
 mod ids;
+pub mod issuer_keys;
 pub mod limits;
 mod log;
+pub mod outbound;
 pub mod outline;
 pub mod output;
 pub mod prompt;
@@ -42,7 +45,8 @@ pub use head::{
     Phase,
 };
 pub use ids::{
-    AgentId, ContextId, Epoch, Owner, PeerName, TaskId, TaskKey, Tenant, WorkerId, WriteId, digest,
+    AgentId, ContextId, Epoch, IssuerName, Owner, PeerName, SubjectId, TaskId, TaskKey, Tenant,
+    WorkerId, WriteId, digest,
 };
 pub use log::{Entry, Log, LogEvent, Position, Seq};
 pub use protocol::Time;

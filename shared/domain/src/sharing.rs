@@ -15,6 +15,8 @@ struct Route {
     agent: AgentId,
     consented: bool,
     peer: String,
+    /// The peer's tokens may be those of many people.
+    has_many_subjects: bool,
 }
 
 fn server(backend: &BackendConfig) -> Option<String> {
@@ -37,13 +39,14 @@ impl Exposure {
         let reached =
             inbound.flat_map(|peer| config.reachable(peer).into_iter().map(move |id| (peer, id)));
         let routes = reached.filter_map(|(peer, id)| {
-            let agent = config.agents.get(id)?;
+            let (agent, identity) = (config.agents.get(id)?, peer.settings.identity.as_ref());
             Some(Route {
                 server: server(&agent.backend)?,
                 tenant: tenant.clone(),
                 agent: id.clone(),
                 consented: agent.shared,
                 peer: format!("{tenant}/{}", peer.name),
+                has_many_subjects: identity.is_some_and(|it| !it.has_one_subject()),
             })
         });
         Self(routes.collect())
@@ -61,8 +64,13 @@ pub fn check_sharing(exposures: &[Exposure]) -> Result<(), String> {
         }
     }
     for (server, routes) in servers {
-        let peers: BTreeSet<_> = routes.iter().map(|route| &route.peer).collect();
-        if let Some(route) = routes.iter().find(|route| !route.consented && peers.len() > 1) {
+        let name = |route: &&Route| match route.has_many_subjects {
+            true => format!("each subject of {}, whose claims do not pin `sub`", route.peer),
+            false => route.peer.clone(),
+        };
+        let peers: BTreeSet<_> = routes.iter().map(name).collect();
+        let is_shared = peers.len() > 1 || routes.iter().any(|route| route.has_many_subjects);
+        if let Some(route) = routes.iter().find(|route| !route.consented && is_shared) {
             return Err(format!(
                 "agents.{} of tenant {}: several peers reach the server at {server} ({}). It keeps memory and files \
                  across sessions, so one peer could read what another left there. Safe set-ups: one server per peer, \

@@ -11,7 +11,7 @@ const PREFIX: &str = "a2a_";
 const MIN_CHARS: usize = 20;
 
 /// A secret string. It never prints.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Token(String);
 
 impl Token {
@@ -43,6 +43,11 @@ impl Token {
         } else {
             None
         }
+    }
+
+    /// Whether it has the three parts of a signed JWT. That proves nothing.
+    pub fn looks_like_jwt(&self) -> bool {
+        self.0.starts_with("ey") && self.0.split('.').count() == 3
     }
 
     pub fn digest(&self) -> String {

@@ -86,7 +86,7 @@ impl Engine {
 
     /// Counts in the list index, so the bound costs no write and tasks share no item for it.
     async fn has_room(&self, owner: &Owner, limits: PeerLimits) -> Result<bool, ServiceError> {
-        let (key, now) = ((owner.clone(), limits), self.now());
+        let (key, now) = ((owner.whole_peer(), limits), self.now());
         let mut left = self.rooms.get(&key).and_then(|room| room.after_one_more(now));
         if left.is_none() {
             let active = self.store.listings.count_unfinished(owner, now).await?;

@@ -11,6 +11,7 @@
 
 mod auth;
 mod cache;
+mod cards;
 mod config;
 pub mod control;
 mod create;
@@ -46,7 +47,7 @@ pub use crate::error::{ServiceError, UpdateError};
 pub use crate::follow::{Follower, Interest};
 use crate::ports::table::ItemKey;
 use crate::ports::{Job, Ports};
-use crate::store::Store;
+use crate::store::{Document, Store};
 pub use crate::sweep::SweepLimits;
 
 /// A peer is waiting, and the Python clients give up after 5 s.
@@ -64,6 +65,8 @@ pub struct Engine {
     /// When this process woke a task, in which turn of its agent's queue.
     woken: Cache<(TaskId, u64), Time>,
     known_peers: auth::KnownPeers,
+    known_issuers: auth::KnownIssuers,
+    signed_documents: Cache<(Tenant, Document), Reading<Arc<str>>>,
     /// The [`Time`] of [`Self::stop`].
     stopped_at: AtomicU64,
 }
@@ -79,6 +82,8 @@ impl Engine {
             rooms: Cache::default(),
             woken: Cache::default(),
             known_peers: Default::default(),
+            known_issuers: Default::default(),
+            signed_documents: Cache::default(),
             stopped_at: u64::MAX.into(),
         }
     }

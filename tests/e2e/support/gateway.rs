@@ -114,6 +114,17 @@ impl Gateway {
         stdout(tokio::process::Command::from(self.command(arguments)).output().await.unwrap())
     }
 
+    /// What `check-token` prints for this input, whether or not it is accepted.
+    pub(crate) async fn check_token(&self, input: &str) -> String {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, input).unwrap();
+        let mut command = tokio::process::Command::from(self.command(&["check-token"]));
+        let output = command.stdin(file.reopen().unwrap()).output().await.unwrap();
+        let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert_eq!(output.status.success(), printed.starts_with("Accepted"), "{printed}");
+        printed
+    }
+
     pub(crate) async fn json(&self, arguments: &[&str]) -> Value {
         serde_json::from_str(&self.run(&[arguments, &["--json"]].concat()).await.unwrap()).unwrap()
     }

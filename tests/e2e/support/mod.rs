@@ -1,5 +1,6 @@
 mod frameworks;
 mod gateway;
+mod issuer;
 mod mock;
 mod peer;
 mod playback;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 pub(crate) use self::gateway::Gateway;
+pub(crate) use self::issuer::{AUDIENCE, Issuer, Key, encoded, is_signed_by, now};
 pub(crate) use self::mock::{Mock, SECRET, WORDS};
 pub(crate) use self::peer::{Events, Peer};
 pub(crate) use self::playback::{CUT, Playback, Reply, Request, STALL, sse};

@@ -17,6 +17,7 @@ pub(crate) struct Request {
     /// With its query.
     pub(crate) path: String,
     pub(crate) headers: HeaderMap,
+    /// A form is read as an object.
     pub(crate) body: Value,
 }
 
@@ -46,7 +47,8 @@ impl Playback {
             let request = Request {
                 path: uri.to_string(),
                 headers,
-                body: serde_json::from_slice(&body).unwrap_or_default(),
+                body: serde_json::from_slice(&body)
+                    .unwrap_or_else(|_| url::form_urlencoded::parse(&body).into_owned().collect()),
             };
             let mut seen = seen.lock().unwrap();
             let (status, body) = reply(&request, &seen);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use domain::PeerName;
 use domain::text::list;
 use domain::token::Token;
@@ -29,10 +29,18 @@ pub(crate) async fn run(
     yes: bool,
     out: OutputFormat,
 ) -> Result<()> {
-    let desired = target.load_config(file)?;
+    let desired = target.load_config(file).await?;
     if let Some(database) = target.database().filter(|_| !dry_run) {
         database.store.migrate().await?;
     }
+    let has_url = match target.database() {
+        Some(database) => serve::own_url(database, &[]).await?.is_some(),
+        None => true,
+    };
+    ensure!(
+        has_url || !desired.config.sign_cards || desired.config.advertised_url.is_some(),
+        "signCards: a signed card names a fixed URL, and no server has started yet; set advertisedUrl, or start `serve` first"
+    );
     let mut plan = target.operator.plan(desired.clone()).await?;
     if !plan.replaced.is_empty() {
         terminal::note(format!(
@@ -45,9 +53,7 @@ pub(crate) async fn run(
         terminal::confirm(&format!("removes from the tenant {tenant}: {removals}"), "yes")?;
     }
     let tokens = if dry_run { BTreeMap::new() } else { store(&target, &mut plan, desired).await? };
-    if let Some(database) = target.database()
-        && serve::own_url(database, &[]).await?.is_none()
-    {
+    if !has_url {
         terminal::note(
             "No server has started yet, so the URL below is that of `serve` with no options.",
         );

@@ -20,7 +20,7 @@ pub(crate) async fn run(
                     let approval = &row.approval;
                     let cells: [&dyn ToString; 5] = [
                         &approval.approval_id,
-                        &row.peer,
+                        &views::sender(&row.peer, row.subject.as_ref()),
                         &row.agent,
                         &approval.deadline,
                         &approval.request,

@@ -1,5 +1,7 @@
 pub(crate) mod apply;
 pub(crate) mod approvals;
+pub(crate) mod card_key;
+pub(crate) mod check_token;
 pub(crate) mod doctor;
 pub(crate) mod files;
 pub(crate) mod peers;

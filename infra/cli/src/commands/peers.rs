@@ -27,16 +27,17 @@ pub(crate) async fn run(target: &Target, command: PeerCommand, out: OutputFormat
                     },
                     list(&peer.webhooks),
                     list(&peer.url),
+                    peer.sends.clone(),
                 ]
             });
             table(
-                ["PEER", "AGENTS", "MAY APPROVE", "PER MINUTE", "WEBHOOKS", "URL"],
+                ["PEER", "AGENTS", "MAY APPROVE", "PER MINUTE", "WEBHOOKS", "URL", "SENDS"],
                 rows,
                 "No peers.",
             )
         }),
         PeerCommand::Token { name } => {
-            operator.inbound_peer(Some(&name)).await?;
+            operator.peer_with_token(Some(&name)).await?;
             show_token(&operator.token(&name).await?);
         }
         PeerCommand::Rotate { name, now } => {
@@ -52,6 +53,12 @@ pub(crate) async fn run(target: &Target, command: PeerCommand, out: OutputFormat
             operator.revoke(&name).await?;
             out.show(&json!({ "revoked": name }), |_| {
                 format!("The tokens of {name} stop within 30 s.")
+            });
+        }
+        PeerCommand::Restore { name } => {
+            operator.restore(&name).await?;
+            out.show(&json!({ "restored": name }), |_| {
+                format!("The JWTs of {name} are accepted within 30 s.")
             });
         }
     }

@@ -104,7 +104,7 @@ impl Destination {
         }
         let scope = agent.map(|agent| format!("agents/{agent}/")).unwrap_or_default();
         let (config, peer) =
-            (target.operator.config().await?, target.operator.inbound_peer(peer).await?);
+            (target.operator.config().await?, target.operator.peer_with_token(peer).await?);
         ensure!(config.enabled, "the config says `enabled: false`, so every call is refused");
         let reachable = config.reachable(&peer);
         if let Some(agent) = agent.filter(|agent| !reachable.contains(agent)) {

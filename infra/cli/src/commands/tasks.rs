@@ -16,7 +16,7 @@ pub(crate) async fn run(target: &Target, command: TasksCommand, out: OutputForma
                     let cells: [&dyn ToString; 6] = [
                         &task.id,
                         &task.state,
-                        &task.peer,
+                        &views::sender(&task.peer, task.subject.as_ref()),
                         &task.agent,
                         &task.updated,
                         &task.context_id,
@@ -40,8 +40,9 @@ pub(crate) async fn run(target: &Target, command: TasksCommand, out: OutputForma
 }
 
 fn describe(log: &Log, TaskDetail { row, events, .. }: &TaskDetail) -> String {
+    let peer = views::sender(&row.peer, row.subject.as_ref());
     let mut lines = vec![
-        format!("Task     {}\nState    {}\nPeer     {}", row.id, row.state, row.peer),
+        format!("Task     {}\nState    {}\nPeer     {}", row.id, row.state, peer),
         format!("Agent    {}\nContext  {}\n", row.agent, row.context_id),
     ];
     lines.extend(events.iter().filter(|entry| entry.append.is_none()).map(timeline_entry));

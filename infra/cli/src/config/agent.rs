@@ -14,19 +14,25 @@ use serde_json::{Map, Value, json};
 
 use super::file::{self, BackendKind, Forwarded, Pauses};
 use super::resolver::{Resolver, within};
+use super::{auth, card};
 use crate::target::Deployment;
 
 const FOR_ALL: &[&str] = &[
     "backend",
+    "name",
     "description",
+    "version",
+    "inputModes",
+    "outputModes",
+    "skills",
     "timeoutMs",
     "approvalTimeoutMs",
     "maxConcurrentRuns",
     "showFailures",
 ];
-const FOR_SERVERS: &[&str] = &["url", "apiKey", "headers", "allowHttp"];
+const FOR_SERVERS: &[&str] = &["url", "apiKey", "auth", "headers", "caFile", "allowHttp"];
 /// Inherited only together, so that a key never goes to another address than its own.
-const ADDRESS: [&str; 4] = ["url", "apiKey", "headers", "peer"];
+const ADDRESS: [&str; 5] = ["url", "apiKey", "auth", "headers", "peer"];
 const THIRTY_DAYS_MS: u64 = 2_592_000_000;
 
 impl BackendKind {
@@ -171,6 +177,9 @@ pub(super) fn resolve(
             );
         }
     }
+    auth::resolve(id, &mut agent, &settings, resolver)?;
+    agent.ca = resolver.certificates(settings.ca_file.as_deref())?;
+    agent.card = card::agent_profile(id, &agent, &settings)?;
     agent.timeout_ms = timeout(&agent, settings.timeout_ms, resolver.deployment)?;
     Ok(agent)
 }
@@ -191,6 +200,10 @@ fn backend(
             .url
             .clone()
             .context("url: it is missing (a URL and its key are inherited only together)")?;
+        let url = match kind {
+            BackendKind::A2a => auth::with_runtime_escaped(url).context("url")?,
+            _ => url,
+        };
         resolver.check_url(&url, settings.allow_http == Some(true)).context("url")?;
         anyhow::Ok(url)
     };

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use domain::token::Token;
-use domain::{AgentId, PeerName, Tenant};
+use domain::{AgentId, IssuerName, PeerName, Tenant};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -29,6 +29,18 @@ pub(super) struct ConfigFile {
     pub(super) name: Option<String>,
     /// The description on the Agent Card.
     pub(super) description: Option<String>,
+    /// The version on the cards. Default: the gateway's own.
+    pub(super) version: Option<String>,
+    /// Who runs these agents, for the cards.
+    pub(super) provider: Option<ProviderEntry>,
+    /// A picture for the cards.
+    #[schemars(with = "Option<String>")]
+    pub(super) icon_url: Option<Url>,
+    /// Where the cards send people to read more.
+    #[schemars(with = "Option<String>")]
+    pub(super) documentation_url: Option<Url>,
+    /// `apply` signs the public cards, and /.well-known/jwks.json has the keys.
+    pub(super) sign_cards: bool,
     /// The base URL that the card names. Unset: the one that the card was fetched from.
     #[schemars(with = "Option<String>")]
     pub(super) advertised_url: Option<Url>,
@@ -64,6 +76,9 @@ pub(super) struct ConfigFile {
     /// The agents that run tasks, by id.
     #[schemars(with = "BTreeMap<String, AgentEntry>")]
     pub(super) agents: BTreeMap<AgentId, AgentEntry>,
+    /// The OIDC issuers whose JWTs peers may send, by name.
+    #[schemars(with = "BTreeMap<String, IssuerEntry>")]
+    pub(super) issuers: BTreeMap<IssuerName, IssuerEntry>,
     /// Who may send tasks, or be sent them, by name.
     #[schemars(with = "BTreeMap<String, PeerEntry>")]
     pub(super) peers: BTreeMap<PeerName, PeerEntry>,
@@ -93,8 +108,18 @@ pub(super) enum BackendKind {
 pub(super) struct AgentEntry {
     /// The framework that runs the agent.
     pub(super) backend: Option<BackendKind>,
-    /// What the agent's skill on the card says.
+    /// Its name on the cards. Default: its id.
+    pub(super) name: Option<String>,
+    /// What its card says, and its skill unless it lists any.
     pub(super) description: Option<String>,
+    /// The version on its own card. Default: the tenant's.
+    pub(super) version: Option<String>,
+    /// The media types that the cards say it takes. Default: all that its backend takes.
+    pub(super) input_modes: Option<Vec<String>>,
+    /// The media types that the cards say it gives. Default: text/plain.
+    pub(super) output_modes: Option<Vec<String>>,
+    /// What it can do. A caller chooses one with `skillId`. Default: one with the agent's id.
+    pub(super) skills: Option<Vec<SkillEntry>>,
     /// How long a run may take between pauses, retries included. Default 300,000.
     pub(super) timeout_ms: Option<u64>,
     /// How long an approval waits before it is denied. Default 900,000.
@@ -105,12 +130,16 @@ pub(super) struct AgentEntry {
     pub(super) show_failures: Option<bool>,
     /// openai, hermes, lambda: how many earlier turns go with a message: 0 to 50. Default 50.
     pub(super) history_turns: Option<u64>,
-    /// The backend's base URL. For a2a, its JSON-RPC endpoint.
+    /// The backend's base URL. For a2a, its JSON-RPC endpoint or an AgentCore runtime's ARN.
     #[schemars(with = "Option<String>")]
     pub(super) url: Option<Url>,
     /// The backend's key. It is stored as a secret.
     #[schemars(with = "Option<String>")]
     pub(super) api_key: Option<Token>,
+    /// Short-lived credentials, in place of `apiKey`.
+    pub(super) auth: Option<AuthEntry>,
+    /// A PEM file with a private CA to trust for this agent. Relative to the config file.
+    pub(super) ca_file: Option<String>,
     /// More request headers, as for a proxy in front of the backend. They are stored as a secret.
     #[schemars(with = "Option<BTreeMap<String, String>>")]
     pub(super) headers: Option<BTreeMap<String, Token>>,
@@ -180,6 +209,8 @@ pub(super) struct PeerEntry {
     /// The token that it sends, of 20 characters or more. Unset: `apply` issues one.
     #[schemars(with = "Option<String>")]
     pub(super) token: Option<Token>,
+    /// The JWTs that are this peer's. It then has no static token, unless `token` gives one.
+    pub(super) identity: Option<IdentityEntry>,
     /// With false, it can only be sent tasks, and has no token.
     pub(super) inbound: Option<bool>,
     /// More agents that it may reach, under /agents/{id}.
@@ -214,4 +245,116 @@ pub(super) struct Binding {
     /// The agent that it gets.
     #[schemars(with = "String")]
     pub(super) agent: AgentId,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Provider")]
+pub(super) struct ProviderEntry {
+    /// Its name.
+    pub(super) organization: String,
+    /// Its web site.
+    #[schemars(with = "String")]
+    pub(super) url: Url,
+}
+
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Skill")]
+pub(super) struct SkillEntry {
+    /// What a caller gives as `skillId`. No other skill of the tenant may have it.
+    pub(super) id: String,
+    /// Default: its id.
+    pub(super) name: Option<String>,
+    /// What a caller's model chooses by. Default: the agent's.
+    pub(super) description: Option<String>,
+    /// Keywords. Default: its id.
+    #[serde(default)]
+    pub(super) tags: Vec<String>,
+    /// Requests that it handles.
+    #[serde(default)]
+    pub(super) examples: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Auth")]
+pub(super) struct AuthEntry {
+    /// The AWS service to sign for, with the worker's role.
+    pub(super) aws: Option<AwsService>,
+    /// With `aws`: the region to sign for. Default: the one in the URL, or else the worker's.
+    pub(super) region: Option<String>,
+    /// A token by OAuth's client-credentials grant.
+    pub(super) oauth: Option<OAuthEntry>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum AwsService {
+    Bedrock,
+    BedrockAgentcore,
+    Lambda,
+    ExecuteApi,
+}
+
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(rename = "OAuth")]
+pub(super) struct OAuthEntry {
+    /// The token endpoint.
+    #[schemars(with = "String")]
+    pub(super) token_url: Url,
+    pub(super) client_id: String,
+    /// It is stored as a secret.
+    #[schemars(with = "String")]
+    pub(super) client_secret: Token,
+    /// The scopes to ask for, with spaces between them.
+    pub(super) scope: Option<String>,
+    /// The API to ask for, as Auth0 names it.
+    pub(super) audience: Option<String>,
+    /// The API to ask for, as RFC 8707 names it.
+    pub(super) resource: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(rename = "Issuer")]
+pub(super) struct IssuerEntry {
+    /// The `iss` of its tokens. Its keys are found by OIDC discovery there.
+    #[schemars(with = "String")]
+    pub(super) url: Url,
+    /// The `aud` that its tokens must have, or a list of which any will do; false if it sends none.
+    pub(super) audience: Option<AudienceEntry>,
+    /// For the card: the scopes that callers ask for.
+    #[serde(default)]
+    pub(super) scopes: BTreeSet<String>,
+    /// For the card: where callers get tokens. Default: what `apply` finds by discovery.
+    #[schemars(with = "Option<String>")]
+    pub(super) token_url: Option<Url>,
+    /// A PEM file with a private CA to trust for this issuer. Relative to the config file.
+    pub(super) ca_file: Option<String>,
+    /// Allows plain HTTP beyond loopback.
+    #[serde(default)]
+    pub(super) allow_http: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a string, a list of strings, or false")]
+#[schemars(rename = "Audience")]
+pub(super) enum AudienceEntry {
+    One(String),
+    Any(BTreeSet<String>),
+    IsSent(bool),
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Identity")]
+pub(super) struct IdentityEntry {
+    /// One of `issuers`.
+    #[schemars(with = "String")]
+    pub(super) issuer: IssuerName,
+    /// A token must have each of these. A list, `scope` or `scp` must contain the value.
+    #[serde(default)]
+    pub(super) claims: Map<String, Value>,
 }

@@ -1,7 +1,10 @@
 //! From a config file to the records and secrets that it asks for.
 
 mod agent;
+mod auth;
+mod card;
 mod file;
+mod identity;
 pub(crate) mod openclaw;
 mod resolver;
 mod tenant;
@@ -12,6 +15,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use engine::control::DesiredTenant;
 
+pub(crate) use self::identity::has_clients;
 pub(crate) use self::resolver::check_base_url;
 use crate::target::Deployment;
 use crate::terminal;
@@ -19,18 +23,20 @@ use crate::terminal;
 pub(crate) const STARTER: &str = include_str!("starter.json5");
 
 pub(crate) fn load(path: &Path, deployment: &Deployment) -> Result<DesiredTenant> {
-    let desired =
-        parse(&text::read(path)?, deployment).with_context(|| path.display().to_string())?;
+    let folder = path.parent().unwrap_or(path);
+    let desired = parse(&text::read(path)?, folder, deployment)
+        .with_context(|| path.display().to_string())?;
     for warning in tenant::without_effect(&desired.config) {
         terminal::note(format!("warning: {}: {warning}", path.display()));
     }
     Ok(desired)
 }
 
-pub(crate) fn parse(source: &str, deployment: &Deployment) -> Result<DesiredTenant> {
+/// `folder` is what the files that it names are relative to.
+pub(crate) fn parse(source: &str, folder: &Path, deployment: &Deployment) -> Result<DesiredTenant> {
     let mut value = text::parse(source)?;
     text::substitute(&mut value, "")?;
-    tenant::resolve(text::typed(value)?, deployment)
+    tenant::resolve(text::typed(value)?, folder, deployment)
 }
 
 impl Deployment {

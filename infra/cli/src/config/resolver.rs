@@ -2,10 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use domain::config::{address, is_loopback};
 use domain::token::Token;
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use url::Url;
 
 use crate::target::Deployment;
@@ -13,6 +19,8 @@ use crate::target::Deployment;
 /// What agents and peers are checked against, and the secrets that they turn out to need.
 pub(super) struct Resolver<'a> {
     pub(super) deployment: &'a Deployment,
+    /// The config file's, which other files are relative to.
+    pub(super) folder: &'a Path,
     pub(super) keys: BTreeMap<String, Token>,
 }
 
@@ -29,6 +37,28 @@ impl Resolver<'_> {
             "plain HTTP would show keys and messages to the network; use https, or set allowHttp: true"
         );
         Ok(())
+    }
+
+    /// The certificates of a `caFile` and nothing else of it, since it may hold a private key too.
+    pub(super) fn certificates(&self, file: Option<&str>) -> Result<Option<String>> {
+        let read = |path: &Path| {
+            let text = super::text::read(path)?;
+            let all =
+                CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>();
+            let all = all.ok().filter(|all| !all.is_empty());
+            let mut pem = String::new();
+            for certificate in all.with_context(|| format!("{} has none", path.display()))? {
+                let encoded = STANDARD.encode(&certificate);
+                pem +=
+                    &format!("-----BEGIN CERTIFICATE-----\n{encoded}\n-----END CERTIFICATE-----\n");
+                RootCertStore::empty()
+                    .add(certificate)
+                    .context("a certificate in it is damaged")?;
+            }
+            anyhow::Ok(pem)
+        };
+        let pem = file.map(|file| read(&self.folder.join(file))).transpose();
+        pem.context("caFile: expected certificates in PEM form")
     }
 
     /// Files a secret under a name that includes its address. A worker with an older config then

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use domain::config::{BackendConfig, PeerSettings, StreamSetting, TenantConfig, is_loopback};
@@ -14,17 +15,22 @@ use engine::control::{DesiredPeer, DesiredTenant};
 use engine::ports::table::BODY_BYTES;
 use url::Url;
 
-use super::agent;
 use super::file::{self, ConfigFile};
 use super::resolver::{Resolver, check_base_url, within};
+use super::{agent, card, identity};
 use crate::target::Deployment;
 
 const ACTIVE_TASKS: RangeInclusive<u64> = 1..=100_000;
 const RATES: RangeInclusive<u64> = 0..=100_000_000;
 
-pub(super) fn resolve(file: ConfigFile, deployment: &Deployment) -> Result<DesiredTenant> {
-    let mut resolver = Resolver { deployment, keys: BTreeMap::new() };
+pub(super) fn resolve(
+    file: ConfigFile,
+    folder: &Path,
+    deployment: &Deployment,
+) -> Result<DesiredTenant> {
+    let mut resolver = Resolver { deployment, folder, keys: BTreeMap::new() };
     let mut config = settings(&file, deployment)?;
+    config.issuers = identity::issuers(&file, &resolver)?;
     let mut peers = BTreeMap::new();
     for (name, peer) in &file.peers {
         let resolved = resolve_peer(name, peer, file.stream, &mut resolver);
@@ -46,9 +52,15 @@ pub(super) fn resolve(file: ConfigFile, deployment: &Deployment) -> Result<Desir
             .insert(id.clone(), resolved.map_err(|error| anyhow!("agents.{id}.{error:#}"))?);
     }
     config.push = peers.values().any(|peer| !peer.settings.webhooks.is_empty());
+    config.takes_only_jwts = !config.issuers.is_empty()
+        && peers.values().all(|it| {
+            !it.settings.inbound || (it.settings.identity.is_some() && it.token.is_none())
+        });
+    card::check_skills(&config)?;
 
-    let mut desired =
-        DesiredTenant { name: file.tenant.clone(), config, peers, keys: resolver.keys };
+    let (name, origin) =
+        (file.tenant.clone(), deployment.setting("URL").unwrap_or_default().into());
+    let mut desired = DesiredTenant { name, config, peers, keys: resolver.keys, origin };
     choose_agents(&mut desired, &file)?;
     for (index, binding) in file.bindings.iter().enumerate() {
         bind(&mut desired, binding).map_err(|error| anyhow!("bindings[{index}].{error:#}"))?;
@@ -60,7 +72,7 @@ pub(super) fn resolve(file: ConfigFile, deployment: &Deployment) -> Result<Desir
     let size = protocol::Json::of(&desired.config).as_str().len();
     ensure!(
         size <= BODY_BYTES,
-        "agents: together they take {size} bytes, and a tenant holds {BODY_BYTES}"
+        "agents and issuers: together they take {size} bytes, and a tenant holds {BODY_BYTES}"
     );
     Ok(desired)
 }
@@ -132,6 +144,8 @@ fn settings(file: &ConfigFile, deployment: &Deployment) -> Result<TenantConfig> 
     }
     Ok(TenantConfig {
         advertised_grpc: file.advertised_grpc.clone(),
+        card: card::tenant_profile(file)?,
+        sign_cards: file.sign_cards,
         enabled: file.enabled.unwrap_or(true),
         name: file.name.clone().unwrap_or(config.name),
         description: file.description.clone().unwrap_or(config.description),
@@ -153,6 +167,7 @@ fn resolve_peer(
         ensure!(inbound, "token: a peer with inbound: false has none");
         token.weakness().map_or(Ok(()), |weakness| Err(anyhow!("token: {weakness}")))?;
     }
+    ensure!(inbound || peer.identity.is_none(), "identity: a peer with inbound: false has none");
     if let Some(url) = &peer.url {
         resolver.check_url(url, peer.allow_http).context("url")?;
     }
@@ -188,6 +203,7 @@ fn resolve_peer(
     };
     let settings = PeerSettings {
         inbound,
+        identity: peer.identity.as_ref().map(identity::identity),
         agents: peer.agents.clone(),
         may_approve: peer.may_approve.clone(),
         webhooks: peer.webhooks.iter().enumerate().map(origin).collect::<Result<_>>()?,

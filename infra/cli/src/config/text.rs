@@ -29,7 +29,7 @@ pub(super) fn parse_any(source: &str) -> Result<Value> {
 
 pub(super) fn typed(value: Value) -> Result<ConfigFile> {
     // serde would read an array as an object's values in order, and take a name for a token.
-    for section in ["agents", "defaults", "peers", "bindings"] {
+    for section in ["agents", "defaults", "issuers", "peers", "bindings"] {
         let named = value[section]
             .as_object()
             .into_iter()

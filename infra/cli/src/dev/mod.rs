@@ -155,9 +155,9 @@ fn open_database(file: &Path) -> Result<Database> {
 
 async fn configure(target: &mut Target, file: Option<&Path>) -> Result<()> {
     let desired = match file {
-        Some(file) => target.load_config(file)?,
+        Some(file) => target.load_config(file).await?,
         None if target.choose_existing_tenant().await? => return Ok(()),
-        None => config::parse(config::STARTER, &target.deployment)?,
+        None => config::parse(config::STARTER, Path::new("."), &target.deployment)?,
     };
     let operator = &target.operator;
     operator.apply(&operator.plan(desired).await?).await?;
@@ -182,7 +182,7 @@ async fn greet(target: &Target) -> Result<()> {
     lines.extend(
         (*tenant != Default::default()).then(|| format!("Give other commands --tenant {tenant}.")),
     );
-    if let Ok(peer) = target.operator.inbound_peer(None).await
+    if let Ok(peer) = target.operator.peer_with_token(None).await
         && let Some(token) = target.operator.secret(&peer.name).await?.token
     {
         lines.push(format!(

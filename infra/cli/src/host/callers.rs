@@ -9,10 +9,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use domain::Tenant;
-use domain::token::Token;
+use domain::auth::Presented;
 use engine::AuthenticatedPeer;
 use http::HeaderMap;
-use http::header::AUTHORIZATION;
 use ingress::Authenticator;
 use lru::LruCache;
 use protocol::{Error, ErrorKind};
@@ -38,6 +37,8 @@ pub(super) struct Callers {
     known: Mutex<LruCache<u64, Instant>>,
     hasher: RandomState,
     turns: Arc<Semaphore>,
+    /// Apart, since a JWT's check may wait for its issuer.
+    jwt_turns: Arc<Semaphore>,
     last_refusal: Mutex<Option<Instant>>,
     strangers_memory: Arc<Semaphore>,
     peers_memory: Arc<Semaphore>,
@@ -49,11 +50,20 @@ impl Default for Callers {
             known: LruCache::sparse(KNOWN).into(),
             hasher: RandomState::new(),
             turns: Semaphore::new(CHECKS_AT_ONCE).into(),
+            jwt_turns: Semaphore::new(CHECKS_AT_ONCE).into(),
             last_refusal: Mutex::default(),
             strangers_memory: Semaphore::new(STRANGERS_BYTES).into(),
             peers_memory: Semaphore::new(PEERS_BYTES).into(),
         }
     }
+}
+
+/// Whose check it is.
+#[derive(Clone, Copy)]
+pub(super) enum Standing {
+    Known,
+    Stranger,
+    StrangerWithJwt,
 }
 
 /// How a check came out.
@@ -87,11 +97,15 @@ impl Callers {
     pub(super) async fn check<T>(
         &self,
         key: u64,
-        is_stranger: bool,
+        standing: Standing,
         check: impl Future<Output = T>,
         verdict: fn(&T) -> Verdict,
     ) -> Result<T, Error> {
-        let turn = if is_stranger { Some(self.turn().await?) } else { None };
+        let turn = match standing {
+            Standing::Known => None,
+            Standing::Stranger => Some(self.turn(&self.turns).await?),
+            Standing::StrangerWithJwt => Some(self.turn(&self.jwt_turns).await?),
+        };
         let outcome = check.await;
         match verdict(&outcome) {
             Verdict::Served => _ = lock(&self.known).put(key, Instant::now()),
@@ -110,9 +124,9 @@ impl Callers {
         Ok(outcome)
     }
 
-    async fn turn(&self) -> Result<OwnedSemaphorePermit, Error> {
+    async fn turn(&self, turns: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit, Error> {
         let since = Instant::now();
-        match timeout(LONGEST_WAIT, self.turns.clone().acquire_owned()).await {
+        match timeout(LONGEST_WAIT, turns.clone().acquire_owned()).await {
             Ok(Ok(turn)) => Ok(turn),
             _ if *lock(&self.last_refusal) >= Some(since) => Err(too_many_strangers()),
             // Nothing was refused meanwhile, so it is the database that holds the turns.
@@ -136,7 +150,7 @@ pub(super) struct Caller {
 
 impl Caller {
     pub(super) fn new(host: Arc<Host>, connection: Arc<Connection>, headers: &HeaderMap) -> Self {
-        let key = host.callers.key(headers.get(AUTHORIZATION));
+        let key = host.callers.key(ingress::token_in(headers));
         let is_known =
             host.callers.last_served(key).is_some_and(|at| at.elapsed() < TOKEN_KNOWN_FOR);
         let call = if is_known { connection.peer_call().into() } else { OnceLock::new() };
@@ -173,7 +187,7 @@ impl Authenticator for Caller {
     async fn authenticate(
         &self,
         tenant: &Tenant,
-        token: Option<Token>,
+        token: Option<Presented>,
     ) -> Result<AuthenticatedPeer, Error> {
         self.has_room()?;
         let verdict = |outcome: &Result<_, Error>| match outcome {
@@ -181,10 +195,14 @@ impl Authenticator for Caller {
             Err(error) if error.kind == ErrorKind::Unauthenticated => Verdict::Refused,
             Err(_) => Verdict::Unknown,
         };
-        // A missing token is refused without a read.
-        let is_stranger = !self.is_known && token.is_some();
+        let standing = match token.as_ref().filter(|_| !self.is_known) {
+            // A missing token is refused without a read.
+            None => Standing::Known,
+            Some(token) if token.token().looks_like_jwt() => Standing::StrangerWithJwt,
+            Some(_) => Standing::Stranger,
+        };
         let check = self.host.engine.authenticate(tenant, token);
-        let peer = self.host.callers.check(self.key, is_stranger, check, verdict).await??;
+        let peer = self.host.callers.check(self.key, standing, check, verdict).await??;
         self.call.get_or_init(|| self.connection.peer_call());
         Ok(peer)
     }
@@ -197,9 +215,10 @@ async fn a_flood_gets_429_a_stalled_database_503_and_a_known_token_its_answer() 
     for (takes, checked, status) in [(0, 600..610, 429), (5, 4..5, 503)] {
         let stranger = async |key| {
             let check = sleep(Duration::from_secs(takes));
-            callers.check(key, true, check, |()| Verdict::Refused).await
+            callers.check(key, Standing::Stranger, check, |()| Verdict::Refused).await
         };
-        let known = callers.check(0, false, async { Instant::now() }, |_| Verdict::Served);
+        let known =
+            callers.check(0, Standing::Known, async { Instant::now() }, |_| Verdict::Served);
         let began = Instant::now();
         let (outcomes, served_at) = tokio::join!(biased; join_all((1..2000).map(stranger)), known);
         assert!(checked.contains(&outcomes.iter().flatten().count()));

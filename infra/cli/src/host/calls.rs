@@ -21,7 +21,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use url::Url;
 
-use super::callers::{Caller, Verdict};
+use super::callers::{Caller, Standing, Verdict};
 use super::connections::{Connection, STALLED};
 use super::{Host, Service};
 
@@ -161,7 +161,8 @@ async fn card(host: &Host, request: &HttpRequest) -> Response {
         _ => Verdict::Unknown,
     };
     let (key, card) = (host.callers.key(&request.path), agent_card::handle(&host.engine, request));
-    match host.callers.check(key, host.callers.last_served(key).is_none(), card, verdict).await {
+    let standing = host.callers.last_served(key).map_or(Standing::Stranger, |_| Standing::Known);
+    match host.callers.check(key, standing, card, verdict).await {
         Ok(card) => card.into_response(),
         Err(error) => {
             let status = StatusCode::from_u16(error.kind.http_status()).unwrap_or_default();

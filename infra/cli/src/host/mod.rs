@@ -66,8 +66,8 @@ impl Host {
     pub(crate) fn new(ports: Ports, options: HostOptions) -> Result<Arc<Self>> {
         let HostOptions { url, certificate, max_connections, notifier, successor } = options;
         let metrics = Arc::new(HostMetrics::new());
-        let workers =
-            Workers::new(Ports { metrics: metrics.clone(), ..ports }, notifier, successor)?;
+        let ports = Ports { metrics: metrics.clone(), ..crate::target::with_signatures(ports) };
+        let workers = Workers::new(ports, notifier, successor)?;
         Ok(Arc::new(Self {
             engine: Engine::new(workers.ports()).into(),
             workers,

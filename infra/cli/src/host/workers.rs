@@ -36,7 +36,7 @@ impl Workers {
             let invoker = Arc::new(LocalInvoker { workers: workers.clone(), successor });
             let worker = Worker::new(
                 Ports { invoker, ..ports },
-                WorkerPorts { backends, webhooks, notifier },
+                WorkerPorts { issuers: backends.clone(), backends, webhooks, notifier },
             );
             Self { worker, running: TaskTracker::new() }
         }))

@@ -1,6 +1,7 @@
 //! The gateway that a command works on: a stack, a local `dev`, or the servers of a database.
 
 mod database;
+mod issuers;
 mod stack;
 
 use std::collections::BTreeMap;
@@ -80,7 +81,7 @@ impl Target {
             None => stack::open(args).await?,
         };
         let operator = Operator {
-            engine: Engine::new(ports),
+            engine: Engine::new(with_signatures(ports)),
             secrets,
             tenant: args.tenant.clone().unwrap_or_default(),
             progress: Arc::new(TerminalProgress),
@@ -109,11 +110,12 @@ impl Target {
     }
 
     /// Reads a config file, and works on the tenant that it names unless --tenant names one.
-    pub(crate) fn load_config(&mut self, file: &Path) -> Result<DesiredTenant> {
-        let desired = config::load(file, &self.deployment)?;
+    pub(crate) async fn load_config(&mut self, file: &Path) -> Result<DesiredTenant> {
+        let mut desired = config::load(file, &self.deployment)?;
         if let Some(name) = desired.name.clone().filter(|_| !self.has_chosen_tenant) {
             self.operator.tenant = name;
         }
+        issuers::find_token_urls(&self.operator, &mut desired.config).await?;
         Ok(desired)
     }
 
@@ -192,7 +194,12 @@ impl Deployment {
     }
 }
 
-/// The backends as this machine reaches them, with its standard AWS settings for `lambda`.
+/// `ports`, which can also check JWTs and sign cards.
+pub(crate) fn with_signatures(ports: Ports) -> Ports {
+    Ports { jwts: Arc::new(jose::StrictVerifier), signer: Arc::new(jose::Es256Signer), ..ports }
+}
+
+/// The backends as this machine reaches them, with its standard AWS settings.
 pub(crate) fn local_backends() -> Result<AllBackends> {
     let aws = aws_config::load_defaults(BehaviorVersion::latest());
     Ok(AllBackends::new(aws)?.with_direct_loopback()?)

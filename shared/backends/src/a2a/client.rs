@@ -7,8 +7,6 @@ use domain::Cause;
 use domain::delivery::TOKENS_EXTENSION;
 use domain::limits::HOPS_HEADER;
 use protocol::{Dialect, ErrorKind, Json, Metadata, Method, StreamEvent};
-use reqwest::RequestBuilder;
-use reqwest::header::ACCEPT;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -162,12 +160,7 @@ pub(super) fn read(
 }
 
 impl Client {
-    pub(super) fn request(
-        &self,
-        method: Method,
-        dialect: Dialect,
-        params: &Json,
-    ) -> RequestBuilder {
+    pub(super) fn request(&self, method: Method, dialect: Dialect, params: &Json) -> http::Request {
         let mut params: Metadata = params.parse().unwrap_or_default();
         let tenant = self.tenant.as_ref().filter(|_| dialect == Dialect::V1);
         params.extend(tenant.map(|tenant| ("tenant".to_owned(), Json::of(tenant))));
@@ -176,15 +169,13 @@ impl Client {
         } else {
             "application/json"
         };
+        let call = RpcRequest { jsonrpc: "2.0", id: "1", method: method.name(dialect), params };
         self.http
-            .post(
-                &[],
-                &RpcRequest { jsonrpc: "2.0", id: "1", method: method.name(dialect), params },
-            )
+            .post(&[], &call)
             .header("a2a-version", if dialect == Dialect::V1 { "1.0" } else { "0.3" })
             // Another gateway then sends pieces, which this one's readers may want.
             .header("a2a-extensions", TOKENS_EXTENSION)
-            .header(ACCEPT, accepted)
+            .header("accept", accepted)
             .header(HOPS_HEADER, u16::from(self.hops) + 1)
     }
 

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use domain::config::Forward;
+use domain::send::SKILL_KEY;
 use domain::{Cause, Failure};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
@@ -116,8 +117,12 @@ impl Downstream {
     }
 
     fn forwarded(&self, metadata: &Metadata) -> Metadata {
-        let allowed =
-            metadata.iter().filter(|(key, _)| self.forward.metadata && *key != CALLER_KEY);
+        // As a skill, the agent's id means something only to this gateway.
+        let is_own = |(key, value): &(&String, &Json)| {
+            *key == CALLER_KEY
+                || (*key == SKILL_KEY && value.parse() == Some(self.caller.agent.clone()))
+        };
+        let allowed = metadata.iter().filter(|entry| self.forward.metadata && !is_own(entry));
         allowed.map(|(key, value)| (key.clone(), value.clone())).collect()
     }
 
@@ -274,6 +279,7 @@ impl Backend for Downstream {
                     // Some agents give the JSON-RPC error for an unknown task an HTTP status.
                     Err(Failure { cause: Some(cause), .. })
                         if matches!(cause.status, Some(400 | 404))
+                            && !self.client.http.is_agentcore()
                             && cause.code.as_ref().is_some_and(|it| it.starts_with("-32")) =>
                     {
                         return Ok(());

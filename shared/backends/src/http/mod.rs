@@ -1,20 +1,29 @@
 //! Requests to a backend.
 
+mod agentcore;
+mod clients;
 mod frames;
+mod oauth;
+mod private_ca;
 mod reply;
+mod request;
 mod send;
-
-use std::time::Duration;
+mod sigv4;
 
 use domain::config::Forward;
-use domain::limits::CONNECT_TIMEOUT;
+use domain::outbound::agentcore_runtime;
+use percent_encoding::{CONTROLS, utf8_percent_encode};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
-use reqwest::{Client, ClientBuilder, Method, RequestBuilder};
+use reqwest::{Client, Method};
 use serde::Serialize;
 use url::Url;
 
+pub(crate) use self::clients::{Clients, LazyAws, client};
 pub(crate) use self::frames::Frames;
+pub(crate) use self::oauth::NO_TOKEN;
 pub(crate) use self::reply::{REPLY_BYTES, body, parse, unreadable};
+use self::request::Authorizer;
+pub(crate) use self::request::Request;
 pub use self::send::UNTRUSTED_CERTIFICATE;
 pub(crate) use self::send::{
     Backoff, ErrorReply, probe, read_json_retrying, read_once, read_retrying, retry_until_answered,
@@ -22,34 +31,29 @@ pub(crate) use self::send::{
 };
 use crate::{Caller, Credentials};
 
-/// Its connections have TCP keep-alive, so that a NAT does not drop a long, silent call.
-pub(crate) fn client() -> ClientBuilder {
-    Client::builder()
-        .user_agent(concat!("a2a-gateway/", env!("CARGO_PKG_VERSION")))
-        .redirect(reqwest::redirect::Policy::none())
-        .connect_timeout(CONNECT_TIMEOUT)
-        .tcp_keepalive(Duration::from_secs(15))
-        // A connection that died while Lambda was frozen fails in a way that does not prove that
-        // the run never began. A new one that fails does.
-        .pool_max_idle_per_host(0)
-}
-
 pub(crate) struct Http {
     client: Client,
     base: Url,
     headers: HeaderMap,
+    authorizer: Option<Authorizer>,
 }
 
 impl Http {
     pub(crate) fn new(
-        client: &Client,
+        clients: &Clients,
         base: Url,
         credentials: &Credentials,
         caller: &Caller,
     ) -> Self {
-        let bearer = credentials.key.as_ref().map(|key| format!("Bearer {}", key.reveal()));
-        let own =
-            [("authorization", bearer.as_deref()), ("traceparent", caller.traceparent.as_deref())];
+        let authorizer = Authorizer::new(clients, credentials);
+        let key = credentials.key.as_ref().filter(|_| authorizer.is_none());
+        let bearer = key.map(|key| format!("Bearer {}", key.reveal()));
+        let session = agentcore_runtime(&base).map(|_| agentcore::session_id(caller));
+        let own = [
+            ("authorization", bearer.as_deref()),
+            ("traceparent", caller.traceparent.as_deref()),
+            (agentcore::SESSION_HEADER, session.as_deref()),
+        ];
         let extra =
             credentials.headers.iter().map(|(name, value)| (name.as_str(), Some(value.reveal())));
         let headers = own.into_iter().chain(extra).filter_map(|(name, value)| {
@@ -57,7 +61,16 @@ impl Http {
             value.set_sensitive(true);
             Some((HeaderName::try_from(name).ok()?, value))
         });
-        Self { client: client.clone(), base, headers: headers.collect() }
+        let client = clients.get(&base, credentials.ca.as_deref());
+        Self { client, base, headers: headers.collect(), authorizer }
+    }
+
+    pub(crate) fn is_agentcore(&self) -> bool {
+        agentcore_runtime(&self.base).is_some()
+    }
+
+    pub(crate) fn signs_for_aws(&self) -> bool {
+        matches!(self.authorizer, Some(Authorizer::Aws(_)))
     }
 
     /// People paste the URL of the endpoint where the base is meant.
@@ -75,10 +88,15 @@ impl Http {
             ("a2a-gateway-task", caller.task.to_string()),
             ("a2a-gateway-context", caller.context.to_string()),
         ];
-        let headers =
-            identity.into_iter().filter(|_| forward.caller).filter_map(|(name, value)| {
+        let subject = caller.subject.as_ref().map(|subject| {
+            const ESCAPED: &percent_encoding::AsciiSet = &CONTROLS.add(b'%').add(b' ');
+            ("a2a-gateway-subject", utf8_percent_encode(subject, ESCAPED).to_string())
+        });
+        let headers = identity.into_iter().chain(subject).filter(|_| forward.caller).filter_map(
+            |(name, value)| {
                 Some((HeaderName::from_static(name), HeaderValue::try_from(value).ok()?))
-            });
+            },
+        );
         self.headers.extend(headers);
         self
     }
@@ -102,7 +120,7 @@ impl Http {
     }
 
     /// A leading `..` leaves the base's last segment. Others are escaped, being a backend's ids.
-    fn request(&self, method: Method, path: &[&str], query: &[(&str, &str)]) -> RequestBuilder {
+    fn request(&self, method: Method, path: &[&str], query: &[(&str, &str)]) -> Request {
         let mut url = self.base.clone();
         if let (Some(first), Ok(mut segments)) = (path.first(), url.path_segments_mut()) {
             segments.pop_if_empty();
@@ -114,18 +132,19 @@ impl Http {
         if !query.is_empty() {
             url.query_pairs_mut().extend_pairs(query);
         }
-        self.client.request(method, url).headers(self.headers.clone())
+        let builder = self.client.request(method, url).headers(self.headers.clone());
+        Request { builder, authorizer: self.authorizer.clone(), is_agentcore: self.is_agentcore() }
     }
 
-    pub(crate) fn get(&self, path: &[&str]) -> RequestBuilder {
+    pub(crate) fn get(&self, path: &[&str]) -> Request {
         self.get_with(path, &[])
     }
 
-    pub(crate) fn get_with(&self, path: &[&str], query: &[(&str, &str)]) -> RequestBuilder {
+    pub(crate) fn get_with(&self, path: &[&str], query: &[(&str, &str)]) -> Request {
         self.request(Method::GET, path, query)
     }
 
-    pub(crate) fn post(&self, path: &[&str], body: &impl Serialize) -> RequestBuilder {
+    pub(crate) fn post(&self, path: &[&str], body: &impl Serialize) -> Request {
         self.post_with(path, &[], body)
     }
 
@@ -134,7 +153,8 @@ impl Http {
         path: &[&str],
         query: &[(&str, &str)],
         body: &impl Serialize,
-    ) -> RequestBuilder {
-        self.request(Method::POST, path, query).json(body)
+    ) -> Request {
+        let request = self.request(Method::POST, path, query);
+        Request { builder: request.builder.json(body), ..request }
     }
 }

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use domain::{Cause, Failure};
+use reqwest::Response;
 use reqwest::header::RETRY_AFTER;
-use reqwest::{RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use super::reply::{self, BodyError};
+use super::{Request, agentcore};
 use crate::{RunEvent, cause, reason};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(15);
@@ -96,25 +97,24 @@ pub(crate) fn unanswered(error: &reqwest::Error) -> RunEvent {
 }
 
 /// Sends a request that must not be made twice, and returns whatever came back.
-pub(crate) async fn send_once(
-    request: RequestBuilder,
-) -> Result<Result<Response, ErrorReply>, RunEvent> {
-    let response = request.send().await.map_err(|error| unanswered(&error))?;
-    Ok(if response.status().is_success() {
-        Ok(response)
-    } else {
-        Err(ErrorReply::of(response).await)
-    })
+pub(crate) async fn send_once(request: Request) -> Result<Result<Response, ErrorReply>, RunEvent> {
+    let is_agentcore = request.is_agentcore;
+    let response = request.send().await?;
+    if response.status().is_success() {
+        return Ok(Ok(response));
+    }
+    let refusal = ErrorReply::of(response).await;
+    Ok(Err(if is_agentcore { agentcore::read(refusal)? } else { refusal }))
 }
 
 /// [`send_once`], where only a success will do.
-pub(crate) async fn send_once_for_success(request: RequestBuilder) -> Result<Response, RunEvent> {
+pub(crate) async fn send_once_for_success(request: Request) -> Result<Response, RunEvent> {
     Ok(send_once(request).await??)
 }
 
 /// One try at a harmless request. Trouble that may pass is [`RunEvent::Busy`], and `None` is a server
 /// that has no such thing.
-pub(crate) async fn read_once(request: RequestBuilder) -> Result<Option<Response>, RunEvent> {
+pub(crate) async fn read_once(request: Request) -> Result<Option<Response>, RunEvent> {
     match send_once(request).await {
         Ok(Ok(response)) => Ok(Some(response)),
         Ok(Err(refusal @ ErrorReply { status: 408 | 429 | 500.., .. })) => Err(refusal.into_busy()),
@@ -130,7 +130,7 @@ pub(crate) async fn read_once(request: RequestBuilder) -> Result<Option<Response
 /// Repeats a harmless request until it is answered; the task's timeout or `gives_up_after` ends
 /// that. A 429 is an answer, once the time that it asks for has passed.
 pub(crate) async fn retry_until_answered(
-    request: impl Fn() -> RequestBuilder,
+    request: impl Fn() -> Request,
     gives_up_after: Option<Duration>,
 ) -> Result<Result<Vec<u8>, ErrorReply>, RunEvent> {
     let (mut backoff, began) = (Backoff::default(), Instant::now());
@@ -156,7 +156,7 @@ pub(crate) async fn retry_until_answered(
 
 /// The body of a harmless request's success. `None` is a 404.
 pub(crate) async fn read_retrying(
-    request: impl Fn() -> RequestBuilder,
+    request: impl Fn() -> Request,
 ) -> Result<Option<Vec<u8>>, RunEvent> {
     let mut backoff = Backoff::default();
     loop {
@@ -174,7 +174,7 @@ pub(crate) async fn read_retrying(
 
 /// [`read_retrying`] for JSON.
 pub(crate) async fn read_json_retrying<T: DeserializeOwned>(
-    request: impl Fn() -> RequestBuilder,
+    request: impl Fn() -> Request,
 ) -> Result<Option<T>, RunEvent> {
     read_retrying(request).await?.map(reply::parse).transpose()
 }
@@ -191,12 +191,19 @@ impl Backoff {
 }
 
 /// The body of a request for `doctor`, or what to fix.
-pub(crate) async fn probe(request: RequestBuilder) -> Result<Vec<u8>, Failure> {
-    let refusal = match send_once(request.timeout(Duration::from_secs(8))).await {
+pub(crate) async fn probe(request: Request) -> Result<Vec<u8>, Failure> {
+    // A new session of AgentCore's may have to start the agent first.
+    let timeout = Duration::from_secs(if request.is_agentcore { 30 } else { 8 });
+    let reply = async {
+        request.renew_token().await?;
+        send_once(request.timeout(timeout)).await
+    };
+    let refusal = match reply.await {
         Ok(Ok(response)) => return Ok(reply::body(response).await.unwrap_or_default()),
         Ok(Err(refusal)) => refusal,
         Err(RunEvent::Busy(_, cause)) => return Err(Failure::from("cannot connect").because(cause)),
         Err(RunEvent::Failed(failure)) => return Err(failure),
+        Err(RunEvent::Lost(failure)) if failure.status().is_some() => return Err(failure),
         Err(_) => return Err("it does not answer".into()),
     };
     let advice = match refusal.status {

@@ -11,22 +11,21 @@ use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::body::SdkBody;
 use aws_smithy_types::retry::RetryConfig;
 use aws_smithy_types::timeout::TimeoutConfig;
-use aws_types::SdkConfig;
 use domain::{Cause, Failure};
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::OnceCell;
+
+use crate::http::LazyAws;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 pub(crate) struct LazyClient {
-    aws: Shared<BoxFuture<'static, SdkConfig>>,
+    aws: LazyAws,
     client: OnceCell<Client>,
 }
 
 impl LazyClient {
-    pub(crate) fn new(aws: impl Future<Output = SdkConfig> + Send + 'static) -> Self {
-        Self { aws: aws.boxed().shared(), client: OnceCell::new() }
+    pub(crate) fn new(aws: LazyAws) -> Self {
+        Self { aws, client: OnceCell::new() }
     }
 
     pub(super) async fn get(&self) -> Result<&Client, Failure> {

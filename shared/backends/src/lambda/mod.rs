@@ -50,6 +50,8 @@ struct FunctionEvent<'a> {
     history: &'a [ChatMessage],
     tenant: &'a str,
     peer: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    subject: Option<&'a str>,
     task_id: String,
     context_id: &'a str,
     metadata: Json,
@@ -153,6 +155,7 @@ impl Lambda {
             history: &turn.history,
             tenant: owner.tenant.as_str(),
             peer: owner.peer.as_str(),
+            subject: self.caller.subject.as_deref(),
             task_id: task.to_string(),
             context_id: context.as_str(),
             metadata: turn.metadata(),

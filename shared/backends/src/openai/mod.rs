@@ -6,14 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_stream::try_stream;
-use domain::Failure;
 use domain::config::Forward;
 use domain::history::{ChatMessage, Speaker};
 use domain::prompt::Prompt;
 use domain::text::media_type;
+use domain::{Failure, Owner};
 use futures_util::future::BoxFuture;
 use protocol::Content;
-use reqwest::RequestBuilder;
 use serde_json::{Map, Value, json};
 
 use self::completion::Completion;
@@ -58,7 +57,7 @@ pub(crate) fn content(prompt: &Prompt) -> Value {
 }
 
 impl OpenAi {
-    fn request(&self, turn: &Turn, history: &[ChatMessage]) -> RequestBuilder {
+    fn request(&self, turn: &Turn, history: &[ChatMessage]) -> http::Request {
         let system =
             self.instructions.iter().map(|text| json!({ "role": "system", "content": text }));
         let earlier = history.iter().map(|line| match line.role {
@@ -73,8 +72,10 @@ impl OpenAi {
         body["messages"] = system.chain(earlier).chain([user]).collect();
         body["stream"] = json!(true);
         if self.forward.caller {
-            body["user"] =
-                json!(format!("{}/{}", self.caller.owner.tenant, self.caller.owner.peer));
+            // Some servers keep a memory for each user.
+            let Owner { tenant, peer, subject, .. } = &self.caller.owner;
+            let subject = subject.as_ref().map(|subject| format!("/{subject}"));
+            body["user"] = json!(format!("{tenant}/{peer}{}", subject.unwrap_or_default()));
         }
         // OpenAI takes only strings here. Proxies act on some keys, so the peer chooses none.
         if self.forward.metadata {
@@ -166,15 +167,19 @@ impl Backend for OpenAi {
 
     fn probe(&self) -> BoxFuture<'_, Result<(), Failure>> {
         Box::pin(async {
-            match http::probe(self.http.get(&["models"])).await {
-                // Azure's deployments list no models. A request without messages starts nothing.
-                Err(failure) if matches!(failure.status(), Some(404 | 405)) => {
-                    let empty = self.http.post(ENDPOINT, &json!({ "model": self.model }));
-                    let refusal = http::probe(empty).await.err();
-                    refusal.filter(|it| !matches!(it.status(), Some(400 | 422))).map_or(Ok(()), Err)
+            // Neither Azure's deployments nor Bedrock's runtime list models.
+            if !self.http.signs_for_aws() {
+                match http::probe(self.http.get(&["models"])).await {
+                    Err(failure) if matches!(failure.status(), Some(404 | 405)) => {}
+                    outcome => return outcome.map(drop),
                 }
-                outcome => outcome.map(drop),
             }
+            // A request without messages starts nothing.
+            let empty = self.http.post(ENDPOINT, &json!({ "model": self.model }));
+            let is_about_request = |it: &Failure| {
+                matches!(it.status(), Some(400 | 422)) && it.reason != http::NO_TOKEN
+            };
+            http::probe(empty).await.err().filter(|it| !is_about_request(it)).map_or(Ok(()), Err)
         })
     }
 }

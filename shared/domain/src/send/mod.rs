@@ -11,14 +11,18 @@ use crate::limits::{ID_BYTES, LOG_BYTES, MAX_HOPS, MESSAGE_PARTS, OUTPUT_BYTES};
 use crate::prompt::{Prompt, SLASH_REFUSAL, placeholder};
 use crate::webhook::Registration;
 use crate::{
-    AgentId, ContextId, Draft, Log, LogEvent, NewTask, Origin, Received, Refusal, Scope, Seq,
-    TaskId, Time, digest,
+    AgentId, ContextId, Draft, Log, LogEvent, NewTask, Origin, Owner, Received, Refusal, Scope,
+    Seq, TaskId, Time, digest,
 };
+
+/// The key in a request's or a message's metadata that chooses a skill, and so its agent.
+pub const SKILL_KEY: &str = "skillId";
 
 /// Who sends a message, and to where.
 #[derive(Clone, Copy)]
 pub struct Sender<'a> {
     pub peer: &'a Peer,
+    pub owner: &'a Owner,
     pub scope: &'a Scope,
     pub config: &'a TenantConfig,
 }
@@ -27,6 +31,7 @@ pub struct Sender<'a> {
 pub struct Incoming {
     message: Message,
     context: Option<ContextId>,
+    skill: Option<String>,
     request_metadata: Metadata,
 }
 
@@ -54,7 +59,34 @@ impl Incoming {
         }
         let context = message.context_id.as_deref().map(str::parse).transpose();
         let context = context.map_err(|rule| Error::invalid("message.contextId", rule))?;
-        Ok(Self { message, context, request_metadata: metadata })
+        let skill = match (skill_in(&message.metadata)?, skill_in(&metadata)?) {
+            (Some(one), Some(other)) if one != other => {
+                let problem = "the request and its message name different skills";
+                return Err(Error::invalid("metadata.skillId", problem));
+            }
+            (one, other) => one.or(other),
+        };
+        Ok(Self { message, context, skill, request_metadata: metadata })
+    }
+
+    /// Whether `error` could come from a copy of the peer's routes that an apply has outdated.
+    pub fn found_no_route(error: &Error) -> bool {
+        *error == no_such_agent() || *error == no_such_skill()
+    }
+
+    /// The agent that the path, the skill or else the peer's binding chooses.
+    fn agent<'a>(
+        &self,
+        Sender { peer, scope, config, .. }: Sender<'a>,
+        context: &ContextId,
+    ) -> Result<(&'a AgentId, &'a Agent), Error> {
+        let open = |named| config.agents.get_key_value(peer.route(context, named)?);
+        let Some(skill) = &self.skill else {
+            return open(scope.agent.as_ref()).ok_or_else(no_such_agent);
+        };
+        let is_in_scope = |id: &&AgentId| scope.agent.as_ref().is_none_or(|one| one == *id);
+        let chosen = config.agent_with_skill(skill).filter(is_in_scope);
+        chosen.and_then(|id| open(Some(id))).ok_or_else(no_such_skill)
     }
 
     /// The task that the message continues. Without one, it starts a task.
@@ -67,15 +99,13 @@ impl Incoming {
     pub fn new_task<'a>(
         &self,
         id: TaskId,
-        Sender { peer, scope, config }: Sender<'a>,
+        sender: Sender<'a>,
         origin: Origin,
         webhook: Option<Registration>,
         random: impl Fn() -> u128,
     ) -> Result<(NewTask, &'a Agent), Error> {
         let context = self.context.clone().unwrap_or_else(|| ContextId::opened_by(id));
-        let routed = peer.route(&context, scope.agent.as_ref());
-        let (agent_id, agent) =
-            routed.and_then(|id| config.agents.get_key_value(id)).ok_or_else(no_such_agent)?;
+        let ((agent_id, agent), config) = (self.agent(sender, &context)?, sender.config);
         let abilities = agent.backend.abilities();
         let prompt = Prompt::new(&self.message, abilities.files);
         prompt.check()?;
@@ -94,7 +124,7 @@ impl Incoming {
         }
         let new = NewTask {
             id,
-            owner: peer.owner(&scope.tenant),
+            owner: sender.owner.clone(),
             context,
             agent: agent_id.clone(),
             origin: Origin {
@@ -126,6 +156,9 @@ impl Incoming {
         }
         if self.is_in(log, config, now) {
             return Ok(None);
+        }
+        if self.skill.as_ref().is_some_and(|it| config.agent_with_skill(it) != Some(&head.agent)) {
+            return Err(Error::invalid("metadata.skillId", "the task's agent has no such skill"));
         }
         if head.state.is_terminal() {
             return not_possible(
@@ -232,6 +265,16 @@ pub fn follow_up_fingerprint(message: &Message) -> String {
 /// An agent that the peer may not reach looks like one that does not exist.
 pub fn no_such_agent() -> Error {
     ErrorKind::NoSuchPath.because("No such agent is open to this peer")
+}
+
+/// The same for a skill.
+fn no_such_skill() -> Error {
+    Error::invalid("metadata.skillId", "no such skill is open to this peer here; see its card")
+}
+
+fn skill_in(metadata: &Metadata) -> Result<Option<String>, Error> {
+    let Some(skill) = metadata.get(SKILL_KEY) else { return Ok(None) };
+    skill.parse().ok_or_else(|| Error::invalid("metadata.skillId", "expected a skill's id"))
 }
 
 #[cfg(test)]

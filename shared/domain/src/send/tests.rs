@@ -20,7 +20,8 @@ fn incoming(fields: Value) -> Result<Incoming, Error> {
 
 fn new_task(fields: Value, agent: Option<&str>, hops: u8) -> Result<NewTask, Error> {
     let scope = Scope { agent: agent.map(|id| id.parse().unwrap()), ..Scope::default() };
-    let sender = Sender { peer: &peer(), scope: &scope, config: &config() };
+    let owner = &peer().owner(&scope.tenant);
+    let sender = Sender { peer: &peer(), owner, scope: &scope, config: &config() };
     let origin = Origin { hops, ..Origin::default() };
     Ok(incoming(fields)?.new_task(TaskId::generated(1), sender, origin, None, || 1)?.0)
 }
@@ -97,7 +98,8 @@ fn a_message_to_a_task_answers_or_decides_only_what_waits_for_this_peer() {
         (approval(true), &ann, verdict(), 1, "This peer may no longer approve"),
         (approval(false), &approver, verdict(), 1, "Not possible: the task is not waiting"),
     ] {
-        let sender = Sender { peer, scope: &Scope::default(), config: &config() };
+        let sender =
+            Sender { peer, owner: &log.head.owner, scope: &Scope::default(), config: &config() };
         let got = match incoming(fields).unwrap().follow_up(sender, &log, at(now), || 1) {
             Ok(Some(FollowUp::Answer(..))) => "answers".to_owned(),
             Ok(Some(FollowUp::Decide(..))) => "decides".to_owned(),

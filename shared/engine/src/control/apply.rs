@@ -44,10 +44,12 @@ impl Operator {
         let narrowed = plan.narrowed.iter().map(|peer| self.engine.store.peers.put(tenant, peer));
         self.with_progress("Ending grants", narrowed).await?;
         let retired_keys = self.put_keys(&plan.keys).await?;
+        self.put_cards(&plan.cards).await?;
         configs.put(tenant, &plan.config).await?;
 
         let peers = plan.peers.iter().map(|change| self.put_peer(change));
         self.with_progress("Storing peers", peers).await.map_err(ControlError::CutShort)?;
+        self.delete_cards(&plan.cards).await.map_err(ControlError::CutShort)?;
         self.remove_unused_keys(retired_keys).await.map_err(ControlError::CutShort)
     }
 
@@ -69,6 +71,7 @@ impl Operator {
             self.with_progress("Removing peers", peers.iter().map(|it| self.remove_peer(it)))
                 .await?;
             store.peers.delete_token_records(tenant).await?;
+            self.delete_cards(&self.card_changes(&Default::default(), "").await?).await?;
             Ok(store.configs.delete(tenant).await?)
         };
         self.with_lock(self.wait_for_lock().await?, remove).await

@@ -2,6 +2,8 @@
 //! read their input and print the result.
 
 mod apply;
+mod cards;
+mod explain;
 mod keys;
 mod lock;
 mod peers;
@@ -14,6 +16,7 @@ use domain::Tenant;
 use domain::config::TenantConfig;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
+pub use self::explain::TokenReport;
 pub use self::peers::OldTokens;
 pub use self::plan::{DesiredPeer, DesiredTenant, Plan};
 pub use self::tasks::TaskSelection;

@@ -51,18 +51,29 @@ impl Operator {
         }
     }
 
-    /// The named peer, or else the first, if it may send tasks.
-    pub async fn inbound_peer(&self, name: Option<&PeerName>) -> Result<Peer, ControlError> {
+    /// The named peer, or else the first, if it has a static token.
+    pub async fn peer_with_token(&self, name: Option<&PeerName>) -> Result<Peer, ControlError> {
         let peer = match name {
-            Some(name) => Some(self.peer(name).await?),
-            None => self.peers().await?.into_iter().find(|peer| peer.settings.inbound),
+            Some(name) => Some(self.inbound_peer(name).await?),
+            None => self.peers().await?.into_iter().min_by_key(|peer| {
+                std::cmp::Reverse((peer.settings.has_token(), peer.settings.inbound))
+            }),
         };
-        match peer {
-            Some(peer) if peer.settings.inbound => Ok(peer),
-            Some(Peer { name, .. }) => {
-                refuse(format!("peer {name} has `inbound: false`, and so no token"))
-            }
+        match peer.filter(|peer| peer.settings.inbound) {
+            Some(peer) if peer.settings.has_token() => Ok(peer),
+            Some(Peer { name, .. }) => refuse(format!(
+                "peer {name} has an identity and no static token, so only its issuer can give it one; \
+                 send with that as `A2A_TOKEN=… a2a-gateway send --url …`, or end a revocation with \
+                 `a2a-gateway peer restore {name}`"
+            )),
             None => refuse("no peer may call in; add one under `peers` and run `apply`".to_owned()),
+        }
+    }
+
+    async fn inbound_peer(&self, name: &PeerName) -> Result<Peer, ControlError> {
+        match self.peer(name).await? {
+            peer if peer.settings.inbound => Ok(peer),
+            _ => refuse(format!("peer {name} has `inbound: false`, and so no token")),
         }
     }
 
@@ -89,7 +100,7 @@ impl Operator {
         peer: &PeerName,
         old: OldTokens,
     ) -> Result<PeerSecret, ControlError> {
-        self.inbound_peer(Some(peer)).await?;
+        self.peer_with_token(Some(peer)).await?;
         let secret = match old {
             OldTokens::End => PeerSecret::only(self.engine.issue_token(peer)),
             OldTokens::Overlap => {
@@ -100,10 +111,20 @@ impl Operator {
         Ok(secret)
     }
 
-    /// Ends all of a peer's tokens.
+    /// Ends all of a peer's tokens, its JWTs too.
     pub async fn revoke(&self, peer: &PeerName) -> Result<(), ControlError> {
-        self.inbound_peer(Some(peer)).await?;
+        self.inbound_peer(peer).await?;
         Ok(self.put_secret(peer, &PeerSecret::default()).await?)
+    }
+
+    /// Lets the JWTs of a revoked peer in again, if it has no static token.
+    pub async fn restore(&self, peer: &PeerName) -> Result<(), ControlError> {
+        if self.inbound_peer(peer).await?.settings.has_token() {
+            return refuse(format!(
+                "peer {peer} has a static token; let it in again with `a2a-gateway peer rotate {peer}`"
+            ));
+        }
+        Ok(self.secrets.delete(&token_secret(&self.tenant, peer)).await?)
     }
 
     /// A peer's secret. A missing one reads as revoked.

@@ -9,6 +9,7 @@ use domain::token::Token;
 use domain::{AgentId, Epoch, PeerName, Tenant};
 use serde_json::{Value, json};
 
+use super::cards::CardChanges;
 use super::keys::KeyChanges;
 use super::{ControlError, Operator, refuse, several_at_once};
 use crate::ports::key_secret;
@@ -23,12 +24,14 @@ pub struct DesiredTenant {
     pub peers: BTreeMap<PeerName, DesiredPeer>,
     /// Backend keys and outbound tokens, by the names that the records use.
     pub keys: BTreeMap<String, Token>,
+    /// The gateway's own URL, which a signed card names unless another is advertised.
+    pub origin: String,
 }
 
 #[derive(Clone)]
 pub struct DesiredPeer {
     pub settings: PeerSettings,
-    /// Unset if the gateway is to issue one.
+    /// Unset if the gateway is to issue one, or if the peer has only an identity.
     pub token: Option<Token>,
 }
 
@@ -44,6 +47,7 @@ pub struct Plan {
     /// As it was before the rest was read.
     pub(super) lock: Lock,
     pub(super) keys: KeyChanges,
+    pub(super) cards: CardChanges,
     /// The agents that get another address or key, or are removed, as they were.
     pub(super) retired: BTreeMap<AgentId, Agent>,
     pub(super) peers: Vec<PeerChange>,
@@ -94,7 +98,7 @@ impl Operator {
         }
         check_sharing(&exposures).map_err(ControlError::Refused)?;
 
-        let DesiredTenant { mut config, peers: wanted, keys, .. } = desired;
+        let DesiredTenant { mut config, peers: wanted, keys, origin, .. } = desired;
         let mut changes = config_changes(before.as_ref(), &config);
         let before = before.unwrap_or_default();
         config.revision = self.engine.now().0.max(before.revision + 1);
@@ -103,6 +107,8 @@ impl Operator {
         let mut keys = self.key_changes(&before, &existing, keys).await?;
         let retired = retire_agents(&before, &mut config, &mut keys);
         changes.extend(keys.lines(|name| key_secret(tenant, name)));
+        let cards = self.card_changes(&config, &origin).await?;
+        changes.extend(cards.line());
 
         let mut existing: BTreeMap<_, _> =
             existing.into_iter().map(|peer| (peer.name.clone(), peer)).collect();
@@ -134,6 +140,7 @@ impl Operator {
         changes.extend(removals.iter().map(|peer| format!("- {peer}")));
         let gone = before.agents.keys().filter(|id| !config.agents.contains_key(id));
         removals.extend(gone.map(|id| format!("agent {id}")));
+        removals.extend(cards.end_signing().then(|| "the keys that sign its cards".to_owned()));
         let is_replaced =
             |id: &&AgentId| config.agents.get(id).is_none_or(|it| it.since == config.revision);
         let replaced = before.agents.keys().filter(is_replaced).cloned().collect();
@@ -145,6 +152,7 @@ impl Operator {
             replaced,
             lock,
             keys,
+            cards,
             retired,
             peers,
             removed,
@@ -182,19 +190,21 @@ impl Operator {
         old: Option<&Peer>,
     ) -> PeerChange {
         let was_inbound = old.is_some_and(|old| old.settings.inbound);
+        let had_token = old.is_some_and(|old| old.settings.has_token());
+        let has_token = settings.inbound && (token.is_some() || settings.identity.is_none());
         let last_applied =
-            old.filter(|_| was_inbound).and_then(|old| old.settings.applied_token.clone());
+            old.filter(|_| had_token).and_then(|old| old.settings.applied_token.clone());
         settings.revision = old.map_or(0, |old| old.settings.revision);
         settings.applied_token = token.as_ref().map(Token::digest).or(last_applied.clone());
         let token = match token {
-            _ if !settings.inbound && was_inbound => TokenChange::Remove,
-            Some(token) if settings.applied_token != last_applied => TokenChange::Set(token),
-            None if settings.inbound && !was_inbound => {
-                TokenChange::Issue(self.engine.issue_token(&name))
+            _ if (had_token && !has_token) || (was_inbound && !settings.inbound) => {
+                TokenChange::Remove
             }
+            Some(token) if settings.applied_token != last_applied => TokenChange::Set(token),
+            None if has_token && !had_token => TokenChange::Issue(self.engine.issue_token(&name)),
             _ => TokenChange::Keep,
         };
-        settings.applied_token.take_if(|_| !settings.inbound);
+        settings.applied_token.take_if(|_| !has_token);
         let epoch = old.map_or_else(|| Epoch(self.engine.ports.random.id()), |old| old.epoch);
         PeerChange { peer: Peer { name, epoch, settings }, token }
     }
@@ -248,8 +258,10 @@ fn describe(what: &str, before: Option<Value>, after: Option<Value>) -> Option<S
         (None, _) => Some(format!("+ {what}")),
         (_, None) => Some(format!("- {what}")),
         (Some(before), Some(after)) => {
-            let fields = after.as_object()?.iter().filter(|(name, value)| before[name] != **value);
-            let fields = list(fields.map(|(name, _)| name));
+            // A field that has its default value may be left out of either.
+            let names: BTreeSet<_> =
+                before.as_object()?.keys().chain(after.as_object()?.keys()).collect();
+            let fields = list(names.into_iter().filter(|name| before[name] != after[name]));
             (!fields.is_empty()).then(|| format!("~ {what}: {fields}"))
         }
     }

@@ -24,7 +24,7 @@ pub struct TaskSelection {
 }
 
 impl Operator {
-    /// The newest first. It takes two queries per peer, then one read per task.
+    /// The newest first. It takes a few queries per peer, then one read per task.
     pub async fn tasks(&self, wanted: &TaskSelection) -> Result<Vec<Head>, ControlError> {
         let peers = match &wanted.peer {
             Some(name) => vec![self.peer(name).await?],
@@ -34,7 +34,7 @@ impl Operator {
         let filter = Filter { state: wanted.state, ..Filter::default() };
         let owners: Vec<_> = peers.iter().map(|peer| peer.owner(&self.tenant)).collect();
         let lists =
-            owners.iter().map(|it| store.listings.list(it, &filter, None, wanted.limit, now));
+            owners.iter().map(|it| store.listings.list_whole_peer(it, &filter, wanted.limit, now));
         let mut listed = several_at_once(lists.collect::<Vec<_>>()).await?.concat();
         listed.sort_by(|a, b| b.cmp(a));
         let keys: Vec<_> = listed.iter().take(wanted.limit).map(|it| self.key(it.id)).collect();

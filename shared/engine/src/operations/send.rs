@@ -15,7 +15,7 @@ use domain::webhook::Registration;
 use domain::{Draft, Log, Origin, Pace, TaskId, TaskKey};
 use futures_util::FutureExt;
 use futures_util::future::{OptionFuture, join, try_join3};
-use protocol::{Dialect, Error, ErrorKind, SendMessage};
+use protocol::{Dialect, Error, SendMessage};
 
 use super::slot::OpenWait;
 use super::wait::ClosesAt;
@@ -106,12 +106,12 @@ impl Handler {
         let (id, mut retry) = (TaskId::generated(engine.random()), Retry::new(engine));
         let (mut peer, mut config) = (caller.record.clone(), caller.config.clone());
         loop {
-            let sender = Sender { peer: &peer, scope, config: &config };
+            let sender = Sender { peer: &peer, owner: &caller.owner, scope, config: &config };
             let routed =
                 message.new_task(id, sender, origin.clone(), webhook.clone(), || engine.random());
             let (new, agent) = match routed {
                 // The cached record may route to an agent that an apply has just renamed.
-                Err(error) if error.kind == ErrorKind::NoSuchPath => {
+                Err(error) if Incoming::found_no_route(&error) => {
                     self.admitted().await?;
                     let current = self.request.current_peer().await?;
                     if current == *peer && !peer.settings.is_changing {
@@ -204,7 +204,12 @@ impl Handler {
             *slot = Some(self.open_stream(log.head.id).await?);
         }
         let engine = self.engine();
-        let sender = Sender { peer: &peer, scope: &request.scope, config: &config };
+        let sender = Sender {
+            peer: &peer,
+            owner: &request.peer.owner,
+            scope: &request.scope,
+            config: &config,
+        };
         let pace = self.pace_of(mode);
         let follow_up = match self.was_sent_long_before(message, &log).await? {
             true => None,
@@ -261,6 +266,7 @@ impl Handler {
                 && send.configuration.accepts_only_json(),
             hops: options.hops,
             traceparent: options.traceparent.clone(),
+            subject: self.request.peer.subject().map(str::to_owned),
             ..Origin::default()
         }
     }
@@ -273,9 +279,10 @@ impl PeerRequest {
         peer.filter(|peer| peer.settings.inbound).ok_or_else(refusal)
     }
 
-    /// A configuration that is no older than the record.
+    /// A configuration that is no older than the record, if the caller is still that peer by both.
     async fn config_for(&self, peer: &Peer) -> Result<Arc<TenantConfig>, Error> {
         let freshness = Freshness::AtLeast(peer.settings.revision);
-        self.engine.config(&self.scope.tenant, freshness).await?.ok_or_else(refusal)
+        let config = self.engine.config(&self.scope.tenant, freshness).await?;
+        config.filter(|config| self.peer.is_still(peer, config)).ok_or_else(refusal)
     }
 }

@@ -9,12 +9,13 @@ use domain::config::BackendConfig;
 use domain::history::ChatMessage;
 use domain::prompt::Prompt;
 use domain::run::RunEvent;
-use domain::token::Token;
-use domain::{ContextId, Failure, Head, Owner, Seq, TaskId};
+use domain::{AgentId, ContextId, Failure, Head, Owner, Seq, TaskId};
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use protocol::{Json, Message, Metadata, Part};
 use serde_json::json;
+
+use super::Credentials;
 
 /// Nothing happens until the stream is polled, and dropping it hangs up.
 pub type RunEvents = BoxStream<'static, RunEvent>;
@@ -59,6 +60,9 @@ pub trait Backend: Send + Sync {
 #[derive(Clone, Debug)]
 pub struct Caller {
     pub owner: Owner,
+    /// The `sub` of the JWT that the task came with.
+    pub subject: Option<String>,
+    pub agent: AgentId,
     pub task: TaskId,
     pub context: ContextId,
     /// What a backend keys its conversations by. See [`Owner::session`].
@@ -74,6 +78,8 @@ impl Caller {
     pub(crate) fn of(task: &Head) -> Self {
         Self {
             owner: task.owner.clone(),
+            subject: task.origin.subject.clone(),
+            agent: task.agent.clone(),
             task: task.id,
             context: task.context.clone(),
             session: task.session(),
@@ -85,16 +91,28 @@ impl Caller {
 
     /// For a call that no peer made: a probe, or a message from the command line.
     pub fn of_operator(task: TaskId, context: ContextId) -> Self {
-        let peer = "operator".parse().expect("it is a valid name");
-        let owner = Owner { tenant: Default::default(), peer, epoch: Default::default() };
-        let (session, gives_up_after) = (context.to_string(), Some(Duration::from_secs(20)));
-        Self { owner, task, session, context, hops: 0, traceparent: None, gives_up_after }
+        let name = || "operator".to_owned();
+        let (tenant, epoch) = Default::default();
+        Self {
+            owner: Owner { tenant, peer: domain::PeerName::trusted(name()), epoch, subject: None },
+            subject: None,
+            agent: AgentId::trusted(name()),
+            task,
+            session: context.to_string(),
+            context,
+            hops: 0,
+            traceparent: None,
+            gives_up_after: Some(Duration::from_secs(20)),
+        }
     }
 
     /// Who is calling, as the token proves.
     pub fn identity(&self) -> Json {
         let Self { owner: Owner { tenant, peer, .. }, task, context, .. } = self;
-        Json::of(&json!({ "tenant": tenant, "peer": peer, "taskId": task, "contextId": context }))
+        let mut identity =
+            json!({ "tenant": tenant, "peer": peer, "taskId": task, "contextId": context });
+        self.subject.iter().for_each(|subject| identity["subject"] = json!(subject));
+        Json::of(&identity)
     }
 }
 
@@ -163,34 +181,5 @@ impl Turn {
     pub fn metadata(&self) -> Json {
         let both = [("message", &self.message.metadata), ("request", &self.request_metadata)];
         Json::of(&BTreeMap::from(both))
-    }
-}
-
-/// An agent's key and extra headers, as read from their secrets.
-#[derive(Clone, Default, PartialEq)]
-pub struct Credentials {
-    pub key: Option<Token>,
-    pub headers: BTreeMap<String, Token>,
-}
-
-impl Credentials {
-    /// Whatever a backend could echo that must not be stored or shown, longest first.
-    pub fn secrets(&self, backend: &BackendConfig) -> Vec<String> {
-        // A shorter one would match ordinary words, and is no secret.
-        const SHORTEST: usize = 6;
-        let own = self.key.iter().chain(self.headers.values()).map(Token::reveal);
-        // The token alone, from `Bearer TOKEN`.
-        let own = own.flat_map(|it| [it, it.rsplit(' ').next().unwrap_or(it)]).map(str::to_owned);
-        let query = backend.url().into_iter().flat_map(url::Url::query_pairs);
-        let plain = own.chain(query.filter(|it| it.0 != "api-version").map(|it| it.1.into_owned()));
-        let spellings = plain.filter(|secret| secret.len() >= SHORTEST).flat_map(|secret| {
-            let in_json = Json::of(&secret).as_str().trim_matches('"').to_owned();
-            let in_url = url::form_urlencoded::byte_serialize(secret.as_bytes()).collect();
-            [in_url, in_json.replace('/', "\\/"), in_json, secret]
-        });
-        let mut secrets: Vec<String> = spellings.collect();
-        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        secrets.dedup();
-        secrets
     }
 }

@@ -1,7 +1,7 @@
 //! How a worker is started, and what it tells a reader that waits for its task.
 
 use async_trait::async_trait;
-use domain::{AgentId, Entry, Head, Log, Seq, TaskKey, Tenant, Time, WriteId};
+use domain::{AgentId, Entry, Head, IssuerName, Log, Seq, TaskKey, Tenant, Time, WriteId};
 use futures_util::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +36,8 @@ pub enum Job {
     Deliver(TaskKey),
     /// Check that an agent's backend can be reached, for `doctor`.
     Probe { tenant: Tenant, agent: AgentId },
+    /// Fetch and store an issuer's keys, unless that was done just now.
+    FetchKeys { tenant: Tenant, issuer: IssuerName },
 }
 
 /// What the sender of a new task's job knows, which saves the worker two reads.

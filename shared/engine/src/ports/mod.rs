@@ -1,9 +1,11 @@
 //! All that the engine reaches outside its process, as traits that a host supplies.
 //!
-//! The crates `aws` and `backends` have the real ones. The simulation has its own, with faults.
+//! The crates `aws`, `backends` and `jose` have the real ones. The simulation has its own, with faults.
 
 mod backend;
 mod changes;
+mod credentials;
+mod identity;
 mod invoker;
 pub mod table;
 
@@ -16,10 +18,10 @@ use domain::webhook::Reach;
 use domain::{Head, PeerName, Tenant, Time};
 use protocol::{Dialect, Json, PushConfig};
 
-pub use self::backend::{
-    Backend, Backends, Caller, Credentials, Decided, Resumption, RunEvents, Turn,
-};
+pub use self::backend::{Backend, Backends, Caller, Decided, Resumption, RunEvents, Turn};
 pub use self::changes::{Changes, Watch};
+pub use self::credentials::{Credentials, ObtainedTokens};
+pub use self::identity::{CardSigner, IssuerClient, JwtVerifier};
 pub use self::invoker::{CallError, Invoker, Job, JustCreated, Report, Reports};
 pub use self::table::Table;
 use crate::ServiceError;
@@ -32,6 +34,8 @@ pub struct Ports {
     pub invoker: Arc<dyn Invoker>,
     /// Without it, whoever follows a task polls.
     pub changes: Option<Arc<dyn Changes>>,
+    pub jwts: Arc<dyn JwtVerifier>,
+    pub signer: Arc<dyn CardSigner>,
     pub metrics: Arc<dyn Metrics>,
     pub clock: Arc<dyn Clock>,
     pub random: Arc<dyn Random>,
@@ -40,6 +44,7 @@ pub struct Ports {
 /// The ports that only a [`crate::worker::Worker`] has.
 pub struct WorkerPorts {
     pub backends: Arc<dyn Backends>,
+    pub issuers: Arc<dyn IssuerClient>,
     pub webhooks: Arc<dyn WebhookClient>,
     pub notifier: Arc<dyn Notifier>,
 }
@@ -100,6 +105,11 @@ pub fn owner_of_token_secret(name: &str) -> Option<(Tenant, PeerName)> {
 /// The name of the secret with a backend's key, under a prefix that ingress cannot read.
 pub fn key_secret(tenant: &Tenant, key: &str) -> String {
     format!("{tenant}/keys/{key}")
+}
+
+/// The name of the secret with the keys that sign a tenant's cards. No function can read it.
+pub fn card_keys_secret(tenant: &Tenant) -> String {
+    format!("{tenant}/card-keys")
 }
 
 /// Something that the operator's alarms and graphs count.
@@ -207,6 +217,8 @@ impl Ports {
             secrets: unused.clone(),
             invoker: unused.clone(),
             changes: None,
+            jwts: unused.clone(),
+            signer: unused.clone(),
             metrics: unused,
             clock: system.clone(),
             random: system,

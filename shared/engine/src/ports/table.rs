@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use crate::ServiceError;
 
 /// On every item. A release opens all earlier formats and refuses later ones.
-pub const FORMAT: u64 = 3;
+pub const FORMAT: u64 = 4;
 /// Leaves room for keys under DynamoDB's 400 KB.
 pub const BODY_BYTES: usize = 350_000;
 /// What a [`Search`] can filter on, in the order of [`Listing::labels`].

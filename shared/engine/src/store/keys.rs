@@ -1,7 +1,7 @@
 //! Where each thing lives in the table. The template's IAM policies rely on these prefixes.
 
 use domain::queue::QueueId;
-use domain::{AgentId, Epoch, Owner, PeerName, Seq, TaskId, TaskKey, Tenant};
+use domain::{AgentId, Epoch, Owner, PeerName, Seq, SubjectId, TaskId, TaskKey, Tenant};
 
 use crate::ports::table::ItemKey;
 
@@ -80,8 +80,13 @@ pub(crate) fn queue(id: &QueueId) -> String {
 pub(crate) fn queue_of(key: &ItemKey) -> Option<QueueId> {
     match key.pk.split('/').collect::<Vec<_>>()[..] {
         ["context", tenant, peer, epoch, context] => {
-            let epoch = Epoch(u64::from_str_radix(epoch, 16).ok()?);
-            let owner = Owner { tenant: tenant.parse().ok()?, peer: peer.parse().ok()?, epoch };
+            let mut parts = epoch.split('@');
+            let owner = Owner {
+                tenant: tenant.parse().ok()?,
+                peer: peer.parse().ok()?,
+                epoch: Epoch(u64::from_str_radix(parts.next()?, 16).ok()?),
+                subject: parts.next().map(SubjectId::trusted),
+            };
             Some(QueueId::Context(owner, context.parse().ok()?))
         }
         ["agent", tenant, agent] => Some(QueueId::Agent(tenant.parse().ok()?, agent.parse().ok()?)),
@@ -98,19 +103,19 @@ pub(crate) fn history(tenant: &Tenant, session: &str) -> String {
 }
 
 pub(crate) fn request_window(owner: &Owner) -> ItemKey {
-    key(format!("rate/{owner}"), "window")
+    key(format!("rate/{}", owner.whole_peer()), "window")
 }
 
 pub(crate) fn poll_window(owner: &Owner) -> ItemKey {
-    key(format!("rate/{owner}"), "polls")
+    key(format!("rate/{}", owner.whole_peer()), "polls")
 }
 
 pub(crate) fn tickets(owner: &Owner) -> ItemKey {
-    key(format!("rate/{owner}"), "tickets")
+    key(format!("rate/{}", owner.whole_peer()), "tickets")
 }
 
 pub(crate) fn waits(owner: &Owner) -> ItemKey {
-    key(format!("waits/{owner}"), "open")
+    key(format!("waits/{}", owner.whole_peer()), "open")
 }
 
 /// All tenants share a partition, so that they can be listed.
@@ -149,4 +154,13 @@ pub(crate) fn token(tenant: &Tenant, digest: &str) -> ItemKey {
 
 pub(crate) fn rescan_cursor(tenant: &Tenant) -> ItemKey {
     key(tokens(tenant), "rescan")
+}
+
+/// By its URL, so that another issuer under the same name never gets these keys.
+pub(crate) fn issuer_keys(tenant: &Tenant, url: &url::Url) -> ItemKey {
+    key(format!("issuers/{tenant}"), &domain::digest(domain::config::address(url))[..32])
+}
+
+pub(crate) fn cards(tenant: &Tenant) -> String {
+    format!("cards/{tenant}")
 }

@@ -11,10 +11,34 @@ use crate::ServiceError;
 use crate::ports::Job;
 use crate::ports::table::{LABELS, Listing, Search};
 
-/// Before the order of an unfinished task. That keeps them together, where they can be counted.
+// A peer's orders are in groups, each by time. From the highest down:
+//
+//   u~SUBJECT/TIME/ID   unfinished, of a subject
+//   uTIME/ID            unfinished, of the static token
+//   TIME/ID             ended, of the static token
+//   #SUBJECT/TIME/ID    ended, of a subject
+//
+// So each owner's tasks are two ranges, and all unfinished ones are one, which can be counted.
+const LOWEST: &str = "#";
 const UNFINISHED: &str = "u";
-/// Sorts after every order, and before [`UNFINISHED`].
+const HIGHEST: &str = "v";
+/// Sorts after every time.
 const END: &str = ":";
+/// Of `TIME/ID`.
+const PLACE_BYTES: usize = 15 + 1 + 36;
+
+/// The prefixes of an owner's unfinished tasks and of its others.
+fn groups(owner: &Owner) -> [String; 2] {
+    match &owner.subject {
+        None => [UNFINISHED.to_owned(), String::new()],
+        Some(subject) => [format!("{UNFINISHED}~{subject}/"), format!("{LOWEST}{subject}/")],
+    }
+}
+
+/// An order's group, and its place in that.
+fn split(order: &str) -> (&str, &str) {
+    order.split_at(order.len().saturating_sub(PLACE_BYTES))
+}
 
 /// Finds tasks without their ids. An index may lag, so what it finds is checked against the head.
 pub struct Listings(pub(super) Items);
@@ -51,16 +75,17 @@ impl Listed {
     }
 
     fn parse(order: &str) -> Option<Self> {
-        let (at, id) = order.trim_start_matches(UNFINISHED).split_once('/')?;
+        let (at, id) = split(order).1.split_once('/')?;
         Some(Self { status_at: Time(at.parse().ok()?), id: id.parse().ok()? })
     }
 }
 
 pub(super) fn of(task: &Head) -> Listing {
     let [state, context, agent] = LABELS;
-    let prefix = if task.state.is_terminal() { "" } else { UNFINISHED };
+    let [unfinished, ended] = groups(&task.owner);
+    let prefix = if task.state.is_terminal() { ended } else { unfinished };
     Listing {
-        owner: task.owner.to_string(),
+        owner: task.owner.whole_peer().to_string(),
         order: format!("{prefix}{}", Listed { status_at: task.status_at, id: task.id }.order()),
         labels: [
             (state, task.state.name().to_owned()),
@@ -77,8 +102,8 @@ impl Filter {
         self.state.is_none_or(|state| state == task.state) && now < task.visible_until()
     }
 
-    /// One for the unfinished tasks and one for the others. In that order, none that ends is missed.
-    fn searches(&self, owner: &Owner, after: Option<Listed>, now: Time) -> [Search; 2] {
+    /// For all of the peer's tasks, whichever subject's.
+    fn search(&self, owner: &Owner, now: Time) -> Search {
         let values = [
             self.state.map(|state| state.name().to_owned()),
             self.context.as_ref().map(ContextId::to_string),
@@ -86,13 +111,31 @@ impl Filter {
         ];
         let labels =
             LABELS.into_iter().zip(values).filter_map(|(name, value)| Some((name, value?)));
+        let (owner, labels) = (owner.whole_peer().to_string(), labels.collect());
+        Search { owner, from: LOWEST.to_owned(), to: HIGHEST.to_owned(), labels, now }
+    }
+
+    /// One for the unfinished tasks and one for the others. In that order, none that ends is missed.
+    fn searches(&self, owner: &Owner, after: Option<Listed>, now: Time) -> [Search; 2] {
         let from = format!("{:015}", self.since.unwrap_or_default().0);
         // DynamoDB refuses a range whose ends are the wrong way round.
         let to = after.map_or(END.to_owned(), Listed::order).max(from.clone());
-        let search = Search { owner: owner.to_string(), from, to, labels: labels.collect(), now };
-        let [from, to] = [&search.from, &search.to].map(|order| format!("{UNFINISHED}{order}"));
-        [Search { from, to, ..search.clone() }, search]
+        groups(owner).map(|group| Search {
+            from: format!("{group}{from}"),
+            to: format!("{group}{to}"),
+            ..self.search(owner, now)
+        })
     }
+}
+
+/// The newest first. Of two orders of one task, the later in `orders` counts.
+fn newest(orders: &[String], after: Option<Listed>, limit: usize) -> Vec<Listed> {
+    let parsed = orders.iter().filter_map(|it| Listed::parse(it));
+    let by_task: BTreeMap<_, _> = parsed.map(|it| (it.id, it)).collect();
+    let mut listed: Vec<_> = by_task.into_values().filter(|it| Some(*it) != after).collect();
+    listed.sort_by(|a, b| b.cmp(a));
+    listed.truncate(limit);
+    listed
 }
 
 impl Listings {
@@ -105,15 +148,33 @@ impl Listings {
         limit: usize,
         now: Time,
     ) -> Result<Vec<Listed>, ServiceError> {
-        let mut newest = BTreeMap::new();
+        let mut orders = Vec::new();
         for search in filter.searches(owner, after, now) {
-            let orders = self.0.table.search(&search, limit + 1).await?;
-            newest.extend(orders.iter().filter_map(|it| Listed::parse(it)).map(|it| (it.id, it)));
+            orders.extend(self.0.table.search(&search, limit + 1).await?);
         }
-        let mut listed: Vec<_> = newest.into_values().filter(|it| Some(*it) != after).collect();
-        listed.sort_by(|a, b| b.cmp(a));
-        listed.truncate(limit);
-        Ok(listed)
+        Ok(newest(&orders, after, limit))
+    }
+
+    /// The newest `limit` tasks of a peer and all of its subjects. It reads the start of each group.
+    pub(crate) async fn list_whole_peer(
+        &self,
+        peer: &Owner,
+        filter: &Filter,
+        limit: usize,
+        now: Time,
+    ) -> Result<Vec<Listed>, ServiceError> {
+        let (mut search, mut orders, mut page) = (filter.search(peer, now), Vec::new(), limit + 1);
+        loop {
+            let found = self.0.table.search(&search, page).await?;
+            let Some(last) = found.last().filter(|_| found.len() == page) else {
+                return Ok(newest(&[orders, found].concat(), None, limit));
+            };
+            let group = split(last).0;
+            let has_enough = split(&found[page - limit.max(1)]).0 == group;
+            search.to = if has_enough { format!("{group}0") } else { last.clone() };
+            orders.extend(found);
+            page = (page * 2).min(limit + 2000);
+        }
     }
 
     /// How many tasks match. This reads the index for all of the owner's.
@@ -124,19 +185,20 @@ impl Listings {
         now: Time,
     ) -> Result<usize, ServiceError> {
         let (table, [unfinished, others]) = (&self.0.table, filter.searches(owner, None, now));
-        match filter.since {
-            None => table.count(&Search { to: unfinished.to, ..others }).await,
-            Some(_) => Ok(table.count(&unfinished).await? + table.count(&others).await?),
+        match (filter.since, &owner.subject) {
+            (None, None) => table.count(&Search { to: unfinished.to, ..others }).await,
+            _ => Ok(table.count(&unfinished).await? + table.count(&others).await?),
         }
     }
 
+    /// Of the whole peer, whose subjects share one bound.
     pub(crate) async fn count_unfinished(
         &self,
         owner: &Owner,
         now: Time,
     ) -> Result<usize, ServiceError> {
-        let [unfinished, _] = Filter::default().searches(owner, None, now);
-        self.0.table.count(&unfinished).await
+        let all = Filter::default().search(owner, now);
+        self.0.table.count(&Search { from: UNFINISHED.to_owned(), ..all }).await
     }
 
     /// The tenant's tasks in one of [`keys::due_shards`] that are owed anything, whoever owns them.

@@ -3,7 +3,9 @@
 //! The store reads no clock, wakes nobody and tries nothing twice. The [`crate::Engine`] does that.
 
 mod batch;
+mod cards;
 mod configs;
+mod issuers;
 mod keys;
 mod listing;
 mod locks;
@@ -22,7 +24,9 @@ use domain::{Time, WriteId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub(crate) use self::cards::{Cards, Document};
 pub use self::configs::Configs;
+pub use self::issuers::Issuers;
 pub(crate) use self::keys::due_shards;
 pub(crate) use self::listing::Overdue;
 pub use self::listing::{Filter, Listed, Listings};
@@ -51,6 +55,8 @@ pub struct Store {
     pub peers: Peers,
     pub(crate) quotas: Quotas,
     pub configs: Configs,
+    pub issuers: Issuers,
+    pub(crate) cards: Cards,
     pub(crate) locks: Locks,
 }
 
@@ -66,6 +72,8 @@ impl Store {
             peers: Peers(items.clone()),
             quotas: Quotas(items.clone()),
             configs: Configs(items.clone()),
+            issuers: Issuers(items.clone()),
+            cards: Cards(items.clone()),
             locks: Locks(items),
         }
     }

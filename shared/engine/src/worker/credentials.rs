@@ -22,7 +22,9 @@ impl Worker {
         };
         let (key, headers) = tokio::try_join!(biased; read(&agent.key), read(&agent.headers))?;
         let headers = headers.map(|json| serde_json::from_str(json.reveal())).transpose()?;
-        Ok(Credentials { key, headers: headers.unwrap_or_default() })
+        let (headers, auth, ca) =
+            (headers.unwrap_or_default(), agent.auth.clone(), agent.ca.clone());
+        Ok(Credentials { key, headers, auth, ca, obtained: Default::default() })
     }
 
     /// For a run that may have begun before its agent's key was replaced. A server may show a run
@@ -38,8 +40,8 @@ impl Worker {
                 continue;
             };
             let backend = self.ports.backends.open(&agent.backend, &credentials, Caller::of(task));
-            let refusal = backend.probe().await.err();
-            if !refusal.is_some_and(|it| matches!(it.status(), Some(401 | 403))) {
+            let refusal = backend.probe().await.err().and_then(|failure| failure.cause);
+            if !refusal.is_some_and(|cause| cause.blames_client()) {
                 return Ok(credentials);
             }
         }

@@ -1,6 +1,7 @@
 //! The worker: takes a [`Job`], and runs a task or calls its webhooks.
 
 mod credentials;
+mod issuers;
 mod reporter;
 mod runner;
 mod session;
@@ -20,7 +21,7 @@ use crate::ports::table::FORMAT;
 use crate::ports::{Caller, Job, Ports, WorkerPorts};
 use crate::{Engine, Freshness, ServiceError, UpdateError};
 
-/// What a job returns. Only [`Job::Probe`] can have a problem to report.
+/// What a job returns. Only [`Job::Probe`] and [`Job::FetchKeys`] can have a problem to report.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct JobResult {
     pub problem: Option<String>,
@@ -56,6 +57,9 @@ impl Worker {
                 tracing::info_span!("job", request, tenant = %task.tenant, task = %task.id, peer = Empty)
             }
             Job::Probe { tenant, .. } => tracing::info_span!("probe", request, %tenant),
+            Job::FetchKeys { tenant, issuer } => {
+                tracing::info_span!("keys", request, %tenant, %issuer)
+            }
         };
         let work = async {
             match job {
@@ -69,6 +73,9 @@ impl Worker {
                 Job::Deliver(task) => Box::pin(self.deliver(&task, deadline)).await?,
                 Job::Probe { tenant, agent } => {
                     return Box::pin(self.probe(&tenant, &agent)).await;
+                }
+                Job::FetchKeys { tenant, issuer } => {
+                    return Box::pin(self.fetch_keys(&tenant, &issuer)).await;
                 }
             }
             Ok(None)
@@ -89,7 +96,7 @@ impl Worker {
         let random = self.engine.random();
         let caller = Caller::of_operator(TaskId::generated(random), ContextId::generated(random));
         let backend = self.ports.backends.open(&agent.backend, &credentials, caller);
-        let secrets = credentials.secrets(&agent.backend);
-        Ok(backend.probe().await.err().map(|failure| failure.redacted(&secrets).to_string()))
+        let failure = backend.probe().await.err();
+        Ok(failure.map(|it| it.redacted(&credentials.secrets(&agent.backend)).to_string()))
     }
 }

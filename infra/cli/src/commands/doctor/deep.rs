@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use domain::auth::Presented;
 use domain::config::{Agent, BackendConfig, PeerSettings, TenantConfig};
 use domain::limits::WAKE_GRACE;
 use domain::token::Token;
@@ -97,6 +98,7 @@ fn trial_tenant() -> DesiredTenant {
         ..PeerSettings::default()
     };
     DesiredTenant {
+        origin: String::new(),
         name: None,
         config: TenantConfig {
             agents,
@@ -266,7 +268,9 @@ impl Trial<'_> {
         let ports = Ports { invoker: Arc::new(Unused), ..self.operator.engine.ports.clone() };
         let engine = Arc::new(Engine::new(ports));
         let send = async {
-            let peer = engine.authenticate(&self.operator.tenant, Some(self.token.clone())).await?;
+            let peer = engine
+                .authenticate(&self.operator.tenant, Some(Presented::Bearer(self.token.clone())))
+                .await?;
             let options = RequestOptions::until(engine.now() + REQUEST_TIMEOUT);
             let request = PeerRequest::new(engine.clone(), peer, "echo".parse().ok(), options);
             let send = SendMessage::decode(&message(true).to_string())?;

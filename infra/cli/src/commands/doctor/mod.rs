@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use domain::config::TenantConfig;
 use domain::text::list;
-use domain::{AgentId, PeerName};
+use domain::{AgentId, IssuerName, PeerName};
 use engine::ports::Job;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -63,12 +63,25 @@ pub(crate) async fn run(
         report(platform, capacity);
     } else {
         report("card", doctor.card(&config).await);
-        report("token", doctor.token().await);
+        // The gateway cannot make a JWT, so without a static token it cannot call itself.
+        let can_send = !config.takes_only_jwts || doctor.peer.is_some();
+        if can_send {
+            report("token", doctor.token().await);
+        }
+        for name in config.issuers.keys() {
+            report(&format!("issuer {name}"), doctor.issuer(name).await);
+        }
         for id in config.agents.keys() {
             report(&format!("agent {id}"), doctor.backend(id).await);
         }
         report(platform, capacity);
-        report("task", doctor.task().await);
+        if can_send {
+            report("task", doctor.task().await);
+        } else {
+            terminal::note(
+                "No peer has a static token, so no task was sent. Try a JWT with `check-token`.",
+            );
+        }
         if deep {
             deep::run(target, &mut report).await?;
         }
@@ -104,15 +117,16 @@ impl Doctor<'_> {
         let card = fetch.await.with_context(|| format!("cannot fetch {url}; {advice}"))?;
         let (named, expected) =
             (&card["supportedInterfaces"][0]["url"], format!("{}a2a/v1", self.base_url));
-        ensure!(
-            *named == *expected,
-            "it names {named}, not {expected}; set advertisedUrl, or wait 30 s after an apply"
-        );
+        let advice = match config.sign_cards {
+            true => "a signed card keeps its URL until the next apply",
+            false => "set advertisedUrl, or wait 30 s after an apply",
+        };
+        ensure!(*named == *expected, "it names {named}, not {expected}; {advice}");
         Ok(url)
     }
 
     async fn token(&self) -> Result<String> {
-        let peer = self.target.operator.inbound_peer(self.peer.as_ref()).await?.name;
+        let peer = self.target.operator.peer_with_token(self.peer.as_ref()).await?.name;
         let request = self
             .http
             .post(format!("{}a2a/v1", self.target.own_url()))
@@ -139,6 +153,14 @@ impl Doctor<'_> {
         match self.target.ask_worker(&job).await?.problem {
             Some(problem) => bail!(problem),
             None => Ok("the worker reaches it".to_owned()),
+        }
+    }
+
+    async fn issuer(&self, issuer: &IssuerName) -> Result<String> {
+        let (tenant, issuer) = (self.target.operator.tenant.clone(), issuer.clone());
+        match self.target.ask_worker(&Job::FetchKeys { tenant, issuer }).await?.problem {
+            Some(problem) => bail!(problem),
+            None => Ok("the worker gets its keys".to_owned()),
         }
     }
 

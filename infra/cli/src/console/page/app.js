@@ -1,18 +1,19 @@
 // The console page. Text from peers and agents reaches the document only as text nodes.
 
 /**
- * @typedef {{ name: string, inbound: boolean, agents: string[], mayApprove: string[],
+ * @typedef {{ name: string, inbound: boolean, hasToken: boolean, agents: string[], mayApprove: string[],
  *   webhooks: string[], rateLimitPerMinute: number, url?: string | null }} Peer
  * @typedef {{ id: string, backend: string, description?: string | null, exposed: boolean,
  *   default: boolean, url?: string | null }} Agent
  * @typedef {{ target: string, tenant: string, url: string, peers: Peer[], agents: Agent[] }} Overview
- * @typedef {{ id: string, peer: string, agent: string, contextId: string, state: string,
- *   created: string, updated: string }} Task
+ * @typedef {{ id: string, peer: string, subject?: string, agent: string, contextId: string,
+ *   state: string, created: string, updated: string }} Task
  * @typedef {{ seq: number, at: string, kind: string, text: string, artifactId?: string,
  *   append?: boolean }} Moment
  * @typedef {Task & { seq: number, events: Moment[] }} TaskDetail
- * @typedef {{ approvalId: string, taskId: string, peer: string, agent: string, request: string,
- *   parts: { raw?: string, filename?: string }[], deadline: string, outcome: string }} Approval
+ * @typedef {{ approvalId: string, taskId: string, peer: string, subject?: string, agent: string,
+ *   request: string, parts: { raw?: string, filename?: string }[], deadline: string,
+ *   outcome: string }} Approval
  */
 
 const TASK_POLL_MS = 500;
@@ -87,8 +88,9 @@ const fillTime = (within, name, at) => {
   node.setAttribute("datetime", at);
 };
 
-/** @param {{ peer: string, agent: string }} ends */
-const route = ({ peer, agent }) => `${peer} → ${agent}`;
+/** @param {{ peer: string, subject?: string, agent: string }} ends */
+const route = ({ peer, subject, agent }) =>
+  `${subject ? `${peer} ${JSON.stringify(subject)}` : peer} → ${agent}`;
 
 /** @type {(within: ParentNode, task: Task) => void} */
 const fillTask = (within, task) => {
@@ -489,7 +491,7 @@ async function loadOverview() {
 
   const callers = peers.filter(({ inbound }) => inbound).map(({ name }) => name);
   setOptions(peerFilter, callers, "All peers");
-  setOptions(sendPeer, callers);
+  setOptions(sendPeer, peers.filter(({ hasToken }) => hasToken).map(({ name }) => name));
   offerAgents();
 }
 

@@ -7,8 +7,8 @@ use domain::queue::{Place, Slot};
 use domain::webhook::Webhook;
 use domain::{
     AgentId, Cause, ContextId, Continuation, ContinuationKind, Entry, Epoch, Head, Lease, Log,
-    LogEvent, Origin, Owner, Pace, Pause, PauseKind, PeerName, Phase, Seq, TaskId, Tenant, Time,
-    WorkerId, WriteId,
+    LogEvent, Origin, Owner, Pace, Pause, PauseKind, PeerName, Phase, Seq, SubjectId, TaskId,
+    Tenant, Time, WorkerId, WriteId,
 };
 use protocol::{Artifact, Dialect, Message, Metadata, Part, PushConfig, State};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -195,6 +195,8 @@ struct OwnerRecord {
     #[serde(with = "record")]
     peer: PeerName,
     epoch: Epoch,
+    #[serde(default, skip_serializing_if = "is_default")]
+    subject: Option<SubjectId>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -216,6 +218,8 @@ struct OriginRecord {
     hops: u8,
     #[serde(default, skip_serializing_if = "is_default")]
     traceparent: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    subject: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

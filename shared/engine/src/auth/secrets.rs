@@ -1,4 +1,4 @@
-//! Which peer a token belongs to.
+//! Which peer a static token belongs to.
 //!
 //! The peer's secret is the authority, and [`domain::auth`] judges a token by it. This module finds
 //! the secret to ask: by the name in the token, else by the record of the token's digest, else by a
@@ -8,25 +8,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use domain::auth::{KnownPeer, NEW_FOR, READ_GAP, READ_TIMEOUT, TokenCheck};
-use domain::config::{Peer, TenantConfig};
+use domain::auth::{KnownPeer, NEW_FOR, Proof, READ_GAP, READ_TIMEOUT, TokenCheck};
+use domain::config::Peer;
+use domain::identity::TokenRefusal;
 use domain::token::Token;
-use domain::{Owner, PeerName, Tenant, Time};
-use protocol::{Error, ErrorKind};
+use domain::{PeerName, Tenant, Time};
 use tokio::sync::Mutex;
 
+use super::{Found, Judged};
 use crate::cache::Cache;
 use crate::ports::{SECRETS_PER_READ, token_secret};
-use crate::{Engine, Freshness, ServiceError};
-
-/// A peer whose token has been checked. Only [`Engine::authenticate`] makes one.
-pub struct AuthenticatedPeer {
-    pub(crate) record: Arc<Peer>,
-    pub(crate) owner: Owner,
-    /// No older than the peer's own record.
-    pub(crate) config: Arc<TenantConfig>,
-    token: Token,
-}
+use crate::{Engine, ServiceError};
 
 #[derive(Default)]
 pub(crate) struct KnownPeers {
@@ -41,42 +33,19 @@ pub(crate) struct KnownPeers {
 }
 
 /// The peer that a token was found to belong to.
-type Found = Result<Option<Arc<Peer>>, ServiceError>;
-
-pub(crate) fn refusal() -> Error {
-    ErrorKind::Unauthenticated.because("Send a peer's token as `Authorization: Bearer …`")
-}
+type Holder = Result<Option<Arc<Peer>>, ServiceError>;
 
 impl Engine {
-    /// A missing token, a wrong one and an unknown tenant get the same refusal.
-    pub async fn authenticate(
-        &self,
-        tenant: &Tenant,
-        token: Option<Token>,
-    ) -> Result<AuthenticatedPeer, Error> {
-        let span = tracing::Span::current();
-        span.record("tenant", tenant.as_str());
-        let token = token.filter(|token| token.weakness().is_none()).ok_or_else(refusal)?;
-        let mut config = self.enabled_config(tenant).await?.ok_or_else(refusal)?;
-        let peer = self.find_peer(tenant, &token).await?.ok_or_else(refusal)?;
-        span.record("peer", peer.name.as_str());
-        // The peer may have been read after an apply that the cached config is from before.
-        if config.revision < peer.settings.revision {
-            let newer = self.config(tenant, Freshness::AtLeast(peer.settings.revision)).await?;
-            config = newer.unwrap_or(config);
-        }
-        Ok(AuthenticatedPeer { owner: peer.owner(tenant), record: peer, config, token })
+    pub(super) async fn find_by_secret(&self, tenant: &Tenant, token: &Token) -> Judged<Found> {
+        let found = self.find_peer(tenant, token).await?.map(|record| Found {
+            owner: record.owner(tenant),
+            record,
+            proof: Proof::Static(token.clone()),
+        });
+        Ok(found.ok_or(TokenRefusal::Unknown))
     }
 
-    /// Checks again, for a request that stays open.
-    pub(crate) async fn confirm(&self, peer: &AuthenticatedPeer) -> Result<(), Error> {
-        let AuthenticatedPeer { owner, token, .. } = peer;
-        let peer = self.check_token(&owner.tenant, &owner.peer, token).await?;
-        let is_enabled = self.enabled_config(&owner.tenant).await?.is_some();
-        peer.filter(|peer| is_enabled && peer.is(owner)).map(drop).ok_or_else(refusal)
-    }
-
-    async fn find_peer(&self, tenant: &Tenant, token: &Token) -> Found {
+    async fn find_peer(&self, tenant: &Tenant, token: &Token) -> Holder {
         if let Some(name) = self.remembered_owner(tenant, token).or_else(|| token.named_peer())
             && let Some(peer) = self.check_token(tenant, &name, token).await?
         {
@@ -90,7 +59,7 @@ impl Engine {
         self.check_token(tenant, &name, token).await
     }
 
-    async fn find_by_record(&self, tenant: &Tenant, token: &Token) -> Found {
+    async fn find_by_record(&self, tenant: &Tenant, token: &Token) -> Holder {
         let Some(owner) = self.store.peers.token_owner(tenant, token).await? else {
             return Ok(None);
         };
@@ -105,8 +74,17 @@ impl Engine {
         self.check_token(tenant, &owner.peer, token).await
     }
 
-    /// Asks one peer's secret, and reads it first if the copy will not do.
-    async fn check_token(&self, tenant: &Tenant, name: &PeerName, token: &Token) -> Found {
+    async fn check_token(&self, tenant: &Tenant, name: &PeerName, token: &Token) -> Holder {
+        self.check_proof(tenant, name, &Proof::Static(token.clone())).await
+    }
+
+    /// Asks one peer's record and secret, and reads them first if the copy will not do.
+    pub(super) async fn check_proof(
+        &self,
+        tenant: &Tenant,
+        name: &PeerName,
+        proof: &Proof,
+    ) -> Holder {
         let mut just_read = None;
         let is_first = !self.known_peers.has_checked_a_token.swap(true, Relaxed);
         if !is_first && self.known_peers.by_name.get(&(tenant.clone(), name.clone())).is_none() {
@@ -115,7 +93,7 @@ impl Engine {
         }
         let mut known = self.known_peer(tenant, name).lock_owned().await;
         loop {
-            match known.check(token, self.now()) {
+            match known.check(proof, self.now()) {
                 TokenCheck::Accept(peer) => return Ok(Some(peer)),
                 TokenCheck::Refuse => return Ok(None),
                 TokenCheck::Read => {
@@ -162,7 +140,7 @@ impl Engine {
         }
         let peers = self.store.peers.next_to_rescan(tenant, SECRETS_PER_READ).await?;
         let (mut locked, mut to_read) = (Vec::new(), Vec::new());
-        for peer in peers.into_iter().filter(|peer| peer.settings.inbound) {
+        for peer in peers.into_iter().filter(|peer| peer.settings.has_token()) {
             let known = self.known_peer(tenant, &peer.name).lock_owned().await;
             if now >= known.next_read() {
                 to_read.push(token_secret(tenant, &peer.name));

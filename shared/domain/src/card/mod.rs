@@ -1,9 +1,13 @@
 //! The Agent Card, derived from the configuration so that it cannot claim what is off.
 
-use std::collections::BTreeSet;
+mod profile;
+mod security;
+pub mod signing;
 
 use serde_json::{Value, json};
 
+pub use self::profile::{AgentProfile, Provider, Skill, TenantProfile};
+pub use self::security::BEARER_SCHEME;
 use crate::config::{Agent, Peer, TenantConfig};
 use crate::delivery::TOKENS_EXTENSION;
 use crate::{AgentId, Scope};
@@ -39,17 +43,26 @@ fn card(
     let in_scope =
         visible.into_iter().filter(|id| scope.agent.as_ref().is_none_or(|one| one == *id));
     let agents: Vec<_> = in_scope.filter_map(|id| config.agents.get_key_value(id)).collect();
-    let (name, description) = match &scope.agent {
-        Some(id) => (id.to_string(), describe(id, agents.first()?.1)),
-        None => (config.name.clone(), config.description.clone()),
+    let (name, description, version) = match &scope.agent {
+        Some(id) => {
+            let agent = agents.first()?.1;
+            (agent.name(id), agent.describe(id), agent.card.version.as_deref())
+        }
+        None => (config.name.clone(), config.description.clone(), None),
     };
     let url = format!("{}/a2a/v1", scope.base_url(config, origin));
-    let skills = agents.iter().map(|&(id, agent)| {
-        json!({
-            "id": id, "name": id, "description": describe(id, agent), "tags": [id],
-            "inputModes": input_modes([agent]), "outputModes": ["text/plain"],
+    let skills = agents.iter().flat_map(|&(id, agent)| {
+        agent.skills(id).into_iter().map(move |skill| {
+            let mut skill = json!(skill);
+            skill["inputModes"] = json!(agent.input_modes());
+            skill["outputModes"] = json!(agent.output_modes());
+            skill
         })
     });
+    let modes = |of: fn(&Agent) -> Vec<&str>| {
+        let usual = agents.is_empty().then_some("text/plain");
+        profile::distinct(agents.iter().flat_map(|(_, agent)| of(agent)).chain(usual))
+    };
     let interface = |url: &str, binding: &str, version: &str| json!({ "url": url, "protocolBinding": binding, "protocolVersion": version });
     let mut interfaces =
         vec![interface(&url, "JSONRPC", "1.0"), interface(&url, "HTTP+JSON", "1.0")];
@@ -60,10 +73,14 @@ fn card(
         interfaces.push(grpc);
     }
     interfaces.push(interface(&url, "JSONRPC", "0.3"));
-    Some(json!({
+    let (profile, (schemes, security)) = (&config.card, security::declared(config));
+    let mut card = json!({
         "name": name,
         "description": description,
-        "version": env!("CARGO_PKG_VERSION"),
+        "version": version.or(profile.version.as_deref()).unwrap_or(env!("CARGO_PKG_VERSION")),
+        "provider": profile.provider,
+        "iconUrl": profile.icon_url,
+        "documentationUrl": profile.documentation_url,
         "supportedInterfaces": interfaces,
         "capabilities": {
             "streaming": true, "pushNotifications": push, "extendedAgentCard": true,
@@ -72,31 +89,19 @@ fn card(
                 "description": "Sends output in pieces as it is made, in place of whole artifacts.",
             }],
         },
-        "defaultInputModes": input_modes(agents.iter().map(|agent| agent.1)),
-        "defaultOutputModes": ["text/plain"],
+        "defaultInputModes": modes(Agent::input_modes),
+        "defaultOutputModes": modes(Agent::output_modes),
         "skills": skills.collect::<Vec<_>>(),
-        // Without `type` and `scheme` beside the wrapper, the 0.3 Python client sends no token.
-        "securitySchemes": { "bearer": {
-            "httpAuthSecurityScheme": { "scheme": "Bearer" }, "type": "http", "scheme": "Bearer",
-        }},
-        "securityRequirements": [{ "schemes": { "bearer": {} } }],
+        "securitySchemes": schemes,
+        "securityRequirements": security::as_v1_requirements(&security),
         "url": url,
         "preferredTransport": "JSONRPC",
         "protocolVersion": "0.3.0",
-        "security": [{ "bearer": [] }],
+        "security": security,
         "supportsAuthenticatedExtendedCard": true,
-    }))
-}
-
-fn describe(id: &AgentId, agent: &Agent) -> String {
-    agent.description.clone().unwrap_or_else(|| format!("The {id} agent."))
-}
-
-fn input_modes<'a>(agents: impl IntoIterator<Item = &'a Agent>) -> Vec<&'static str> {
-    const ALWAYS: [&str; 2] = ["text/plain", "application/json"];
-    let files = agents.into_iter().flat_map(|agent| agent.backend.abilities().files.media_types());
-    let extra: BTreeSet<_> = files.copied().filter(|mode| !ALWAYS.contains(mode)).collect();
-    ALWAYS.into_iter().chain(extra).collect()
+    });
+    card.as_object_mut()?.retain(|_, value| !value.is_null());
+    Some(card)
 }
 
 /// For a reader that is known to speak 1.0, whose schema has no room for the fields of 0.3.
@@ -108,11 +113,13 @@ pub fn without_v03(mut card: Value) -> Value {
         "security",
         "supportsAuthenticatedExtendedCard",
     ];
-    if let Some(bearer) = card["securitySchemes"]["bearer"].as_object_mut() {
-        bearer.retain(|key, _| key == "httpAuthSecurityScheme");
-    }
-    if let Some(fields) = card.as_object_mut() {
-        fields.retain(|key, _| !V03.contains(&key.as_str()));
-    }
+    security::keep_fields(&mut card, security::is_v1_wrapper);
+    remove(&mut card, &V03);
     card
+}
+
+fn remove(object: &mut Value, keys: &[&str]) {
+    if let Some(fields) = object.as_object_mut() {
+        fields.retain(|key, _| !keys.contains(&key.as_str()));
+    }
 }
