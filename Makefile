@@ -5,8 +5,9 @@ POSTGRES := tests/postgres.sh
 OFFLINE := tests/interop/offline.sh
 PYTEST := $(OFFLINE) .tools/runner/bin/pytest
 NEEDS_REGISTRY := tests/interop/test_install.py
-QUICK_TOOLS := runner a2a03 a2a0310 a2a030 agent-framework a2a-js hermes sam lambda-python
-SLOW_TOOLS := ministack awscli cargo-lambda langgraph openclaw browser adk strands crewai litellm
+QUICK_TOOLS := runner a2a03 a2a0310 a2a030 agent-framework a2a-js oidc hermes sam lambda-python
+SLOW_TOOLS := ministack awscli cargo-lambda langgraph openclaw browser adk strands crewai litellm \
+  agentcore agentcore-v1
 PORT ?= 8787
 SEEDS ?= 10000
 # The end-to-end tests mostly wait, so even two cores can run more than two.
@@ -54,7 +55,7 @@ deploy:
 	infra/deploy.sh
 
 bench: release
-	$(INSTALL) runner baseline baseline-server litellm-proxy
+	$(INSTALL) runner oidc baseline baseline-server litellm-proxy
 	$(POSTGRES) install
 	A2A_GATEWAY_BIN=$(CURDIR)/target/release PYTHONPATH=tests/interop:tests $(OFFLINE) .tools/runner/bin/python -m bench $(BENCH)
 

@@ -15,7 +15,20 @@ from harness.process import BIN
 from .agents import mock_agents
 from .lab import PYTHON, Lab
 from .report import Section, Target, verdicts
-from .sections import breadth, cold, cost, cpu, delay, growth, load, memory, serve, trips, units
+from .sections import (
+    breadth,
+    cold,
+    cost,
+    cpu,
+    delay,
+    growth,
+    identity,
+    load,
+    memory,
+    serve,
+    trips,
+    units,
+)
 
 SECTIONS: dict[str, tuple[str, Callable[[Lab], Section]]] = {
     "cold": ("Cold start", cold.measure),
@@ -30,6 +43,7 @@ SECTIONS: dict[str, tuple[str, Callable[[Lab], Section]]] = {
     "backends": ("Every backend", breadth.backends),
     "operator": ("Commands and console", breadth.operator),
     "growth": ("Growth", growth.measure),
+    "identity": ("JWTs beside static tokens", identity.measure),
     "serve-rates": ("`serve`: tasks a second", serve.rates),
     "serve-streams": ("`serve`: open streams", serve.streams),
     "serve-stored": ("`serve`: reads of many stored tasks", serve.stored),

@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,7 +53,7 @@ class Site:
     agent: str
     children: ExitStack
 
-    def gateway(self) -> SelfHosted:
+    def gateway(self, change: Callable[[Any], Any] = dict) -> SelfHosted:
         """Its limits are high, but on, so that counting costs what it always does."""
         gateway = SelfHosted.on(self.database.create("gateway"), self.folder)
         agents = {
@@ -62,7 +62,7 @@ class Site:
         }
         limits = {"rateLimitPerMinute": 10**7, "maxOpenWaits": 10_000, "maxActiveTasks": 100_000}
         peers = {"bench": {"agents": ["a2a"]}}
-        gateway.apply({"agents": agents, "defaultAgent": "model", "peers": peers} | limits)
+        gateway.apply(change({"agents": agents, "defaultAgent": "model", "peers": peers} | limits))
         return gateway
 
     def start(self, name: str, command: list[str | Path], variables: dict[str, str]) -> str:

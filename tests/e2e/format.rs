@@ -6,10 +6,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use aws::Dynamo;
+use domain::auth::Presented;
 use domain::delivery::Delivery;
 use domain::outline::Need;
+use domain::token::Token;
 use domain::webhook::Webhook;
 use domain::{Entry, Head, TaskKey, Time, ViewOptions};
+use engine::operations::{self, Operation, Outcome, PeerRequest, RequestOptions};
 use engine::ports::table::FORMAT;
 use engine::ports::{Clock, Ports, Secrets, System, Table};
 use engine::store::{Filter, HasRecord, Stored};
@@ -30,9 +33,9 @@ impl Clock for Then {
 }
 
 /// Each fixture's name and format.
-const FIXTURES: [(&str, u64); 4] = [("1", 1), ("1-with-causes", 1), ("2", 2), ("3", 3)];
+const FIXTURES: [(&str, u64); 5] = [("1", 1), ("1-with-causes", 1), ("2", 2), ("3", 3), ("4", 4)];
 /// The same for `serve`: each format, and the version of its tables.
-const POSTGRES_FIXTURES: [&str; 1] = ["3-postgres-1"];
+const POSTGRES_FIXTURES: [&str; 2] = ["3-postgres-1", "4-postgres-1"];
 
 fn fixture(name: &str) -> String {
     format!("{}/fixtures/format-{name}.json", env!("CARGO_MANIFEST_DIR"))
@@ -77,7 +80,8 @@ async fn record(name: &str) {
     config["agents"]["hermes"]["url"] = json!("https://moved.example");
     config["agents"]["openai"]["maxConcurrentRuns"] = json!(1);
     gateway.apply("default", config).await;
-    let mut recording = json!({ "at": System.now().0, "tasks": tasks });
+    let company = record_company(&gateway).await;
+    let mut recording = json!({ "at": System.now().0, "tasks": tasks, "company": company });
     match &gateway.servers {
         None => recording["items"] = json!(gateway.stored("").await),
         Some(servers) => {
@@ -97,6 +101,52 @@ async fn record(name: &str) {
         }
     }
     std::fs::write(fixture(name), format!("{recording:#}\n")).unwrap();
+}
+
+/// A tenant with an issuer, a subject's task, agents with `auth`, skills and signed cards.
+async fn record_company(gateway: &Gateway) -> Value {
+    let issuer = Issuer::start().await;
+    let oauth = json!({ "tokenUrl": "https://id.example/token", "clientId": "c", "clientSecret": SECRET, "scope": "s" });
+    let agents = json!({
+        "openai": { "backend": "echo", "name": "Echo", "skills": [{ "id": "repeat", "examples": ["hi"] }] },
+        "far": { "backend": "a2a", "url": "https://far.example/a2a", "auth": { "oauth": oauth } },
+        "aws": { "backend": "a2a", "url": "https://a.lambda-url.eu-west-1.on.aws", "auth": { "aws": "lambda" } },
+    });
+    let peers =
+        json!({ "shop": { "identity": { "issuer": "corp", "claims": { "azp": "shop" } } } });
+    let config = json!({ "issuers": { "corp": issuer.entry() }, "agents": agents, "peers": peers, "signCards": true, "version": "2" });
+    gateway.apply("company", config).await;
+    // The JWT library reads the machine's own clock.
+    let token = issuer.token(json!({ "exp": 99_999_999_999_u64 }));
+    let task = gateway
+        .peer_of("company", "shop")
+        .with_token(&token)
+        .send("hi", json!({ "contextId": "c" }))
+        .await;
+    let card = gateway.http.get(format!("{}t/company/.well-known/agent.json", gateway.url));
+    json!({ "token": token, "task": task, "card": card.send().await.unwrap().text().await.unwrap() })
+}
+
+/// The recorded JWT still finds its task by the stored keys, and the card is served as it was signed.
+async fn company_opens_whole(engine: &Engine, company: &Value) {
+    let scope = domain::Scope { tenant: "company".parse().unwrap(), agent: None };
+    assert_eq!(*engine.public_card(&scope, "").await.unwrap().unwrap(), company["card"]);
+    let config = engine.config(&scope.tenant, Freshness::Current).await.unwrap().unwrap();
+    assert_eq!(config.agents.values().filter(|agent| agent.auth.is_some()).count(), 2);
+    assert_eq!(config.agent_with_skill("repeat").unwrap().as_str(), "openai");
+
+    let folder = tempfile::TempDir::new().unwrap();
+    let secrets = Arc::new(runtime::SecretsFile(folder.path().join("none")));
+    let ports = Ports { jwts: Arc::new(jose::StrictVerifier), secrets, ..engine.ports.clone() };
+    let (engine, token) =
+        (Arc::new(Engine::new(ports)), Token::new(company["token"].as_str().unwrap()));
+    let peer = engine.authenticate(&scope.tenant, Some(Presented::Bearer(token))).await.unwrap();
+    let request = PeerRequest::new(engine, peer, None, RequestOptions::until(Time::NEVER));
+    let listed = request.handler(None).perform(Ok(Operation::List(Default::default()))).await;
+    let Ok(Outcome::Now(reply)) = listed else { panic!("no list") };
+    assert!(
+        matches!(*reply, operations::Reply::Tasks(list) if list.tasks[0].id == company["task"]["id"])
+    );
 }
 
 /// A release of the same format that is rolled back must find the records as it wrote them.
@@ -175,7 +225,9 @@ async fn opens_whole(table: Arc<dyn Table>, recording: &Value) -> Engine {
         assert_eq!(opened.entries, log.entries);
     }
     assert_eq!(store.listings.awaiting_approval(&tenant).await.unwrap(), [logs[4].head.key()]);
-
+    if let Some(company) = recording.get("company") {
+        company_opens_whole(&engine, company).await;
+    }
     engine
 }
 

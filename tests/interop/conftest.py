@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 from harness.hermes import hermes
+from harness.oidc import oidc_provider
 from harness.postgres import postgres
 from harness.scripted_model import scripted_model
 from harness.serve import SelfHosted
@@ -19,6 +20,12 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def hermes_server(tmp_path_factory, model):
     with hermes(tmp_path_factory.mktemp("hermes"), model.url) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def provider(tmp_path_factory):
+    with oidc_provider(tmp_path_factory.mktemp("oidc")) as started:
         yield started
 
 

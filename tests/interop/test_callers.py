@@ -40,6 +40,8 @@ CALLERS = {
     "agent-framework-streamed": snippet("Agent Framework, streamed", "agent-framework"),
 }
 TOKENS = snippet("Asking for tokens")
+RUN_ELSEWHERE = {"Getting a token", "Choosing a skill", "Checking the card's signature"}
+"""test_identity.py and test_cards.py run these."""
 QUICK_TOOLS = {"a2a0310", "agent-framework"}
 
 LLM_ANSWER = "t0 t1 t2 "
@@ -100,7 +102,7 @@ def after_a_minute(ask):
 
 def test_every_example_on_the_page_is_run():
     run = {(it.language, it.source) for it in [*CALLERS.values(), TOKENS]}
-    assert [heading for heading, example in examples().items() if example not in run] == []
+    assert {heading for heading, it in examples().items() if it not in run} == RUN_ELSEWHERE
     assert all(QUESTION in source for _, source in run)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from clients.plain import state, status_text
 from harness.gateway import gateway
-from harness.process import serving
+from harness.process import BIN, environment, serving
 
 
 class Model(BaseHTTPRequestHandler):
@@ -86,3 +86,37 @@ def test_the_agent_is_trusted_with_its_ca_in_the_bundle(tmp_path, config, model)
     with gateway(tmp_path, config, "--ca-bundle", str(tmp_path / "ca.pem")) as front:
         assert state(front.send("buyer", "Hello")) == "COMPLETED"
     assert model.keys == ["Bearer not-for-strangers"]
+
+
+def test_a_ca_file_is_trusted_for_its_agent_alone(tmp_path, config, model):
+    # As people keep it: with Windows line ends, beside the CA's key.
+    both = (tmp_path / "ca.key").read_text() + (tmp_path / "ca.pem").read_text()
+    (tmp_path / "both.pem").write_text(both, encoding="utf-8-sig", newline="\r\n")
+    config["agents"]["own"] = config["agents"]["llm"] | {"caFile": "both.pem"}
+    config["bindings"] = [{"peer": f"buyer:{name}", "agent": name} for name in config["agents"]]
+    with gateway(tmp_path, config) as front:
+        tasks = [front.send("buyer", "Hello", contextId=name) for name in ["own", "llm"]]
+    check = [BIN / "a2a-gateway", "check", "--json", tmp_path / "gateway.json5"]
+    stored = json.loads(subprocess.check_output(check, env=environment()))["settings"]["agents"]
+    assert stored["own"]["ca"].count("BEGIN") == 1
+    assert [state(task) for task in tasks] == ["COMPLETED", "FAILED"]
+
+
+@pytest.mark.parametrize(
+    ("name", "trusted", "ending"),
+    [
+        ("127.0.0.1", "own", "COMPLETED"),
+        ("127.0.0.2", "own", "FAILED"),
+        ("127.0.0.1", "ca", "FAILED"),
+    ],
+)
+def test_a_self_signed_server_is_trusted_by_its_own_certificate(
+    tmp_path, config, model, name, trusted, ending
+):
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=own -keyout own.key"
+    command += f" -out own.pem -addext subjectAltName=IP:{name}"
+    subprocess.run(command.split(), cwd=tmp_path, capture_output=True, check=True)
+    model.tls.load_cert_chain(tmp_path / "own.pem", tmp_path / "own.key")
+    config["agents"]["llm"]["caFile"] = f"{trusted}.pem"
+    with gateway(tmp_path, config) as front:
+        assert state(front.send("buyer", "Hello")) == ending

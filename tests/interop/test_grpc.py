@@ -23,18 +23,24 @@ TOKENS = "urn:a2a-gateway:tokens:v1"
 
 
 @pytest.fixture(scope="module")
-def front(tmp_path_factory, database_server, model):
+def front(tmp_path_factory, database_server, model, provider):
     front = SelfHosted.on(database_server.create("grpc"), tmp_path_factory.mktemp("grpc"))
     front.grpc = f"127.0.0.1:{free_port()}"
     llm = {"backend": "openai", "url": model.url, "model": "scripted"}
+    llm["skills"] = [{"id": "talk", "examples": ["Hello"]}]
     config = {
+        "provider": {"organization": "Acme", "url": "https://acme.example"},
+        "iconUrl": "https://acme.example/icon.png",
+        "documentationUrl": "https://acme.example/docs",
+        "issuers": provider.issuers(),
         "advertisedGrpc": front.grpc,
         "agents": {"llm": llm, "echo": {"backend": "echo"}},
         "defaultAgent": "llm",
         "exposeAgents": ["llm", "echo"],
     }
     buyer = {"agents": ["echo"], "webhooks": [HOOKS]}
-    front.apply(config | {"peers": {"buyer": buyer, "slow": {"rateLimitPerMinute": 1}}})
+    peers = {"buyer": buyer, "slow": {"rateLimitPerMinute": 1}, "company": provider.peer("buyer")}
+    front.apply(config | {"peers": peers})
     front.apply(config | {"tenant": "acme", "peers": {"partner": buyer}})
     with front.serve("--grpc", front.grpc):
         yield front
@@ -65,6 +71,13 @@ def test_a_client_sends_streams_gets_lists_and_cancels(client, model):
     assert listed == [started["id"], events[0]["task"]["id"], sent["id"]]
     (missing,) = client.events("get", id=str(uuid.uuid4()))
     assert missing["raised"].endswith("TaskNotFoundError")
+
+
+@pytest.mark.parametrize("name", GRPC_CLIENTS)
+def test_a_client_can_send_a_jwt(front, provider, name):
+    with official_client(name, front.url, provider.token("buyer")) as client:
+        task = client.task("send", text="[[tokens=2]]")
+    assert (answer(task), front.cli("tasks", "show", task["id"])["subject"]) == ("t0 t1 ", "buyer")
 
 
 @pytest.mark.parametrize("name", GRPC_CLIENTS)

@@ -168,11 +168,13 @@ class Outside(BaseHTTPRequestHandler):
         pass
 
 
-def config(origin):
+def config(origin, provider):
     model = {"url": f"{origin}/v1", "model": "m", "apiKey": "key", "maxConcurrentRuns": 1}
     return {
         "rateLimitPerMinute": 100_000,
         "defaultAgent": "echo",
+        "signCards": True,
+        "issuers": provider.issuers(),
         "agents": {
             "echo": {"backend": "echo"},
             "model": {"backend": "openai", **model},
@@ -183,6 +185,7 @@ def config(origin):
         "peers": {
             "buyer": {"webhooks": [origin]},
             "manual": {},
+            "company": provider.peer("buyer"),
             "partner": {"inbound": False, "url": f"{origin}/a2a", "outboundToken": "o" * 20},
         },
         "bindings": [
@@ -237,7 +240,7 @@ def use_polls_and_an_agents_own_context(host, outside):
     assert first != second == "issued"
 
 
-def use_large_content_and_a_changed_agent(host, outside, origin):
+def use_large_content_and_a_changed_agent(host, outside, changed):
     large = "large " * 5000
     task = host.send("buyer", large, metadata={"k": "m" * 200_000})
     assert answer(host.task("buyer", task["id"], "COMPLETED")) == large
@@ -245,7 +248,6 @@ def use_large_content_and_a_changed_agent(host, outside, origin):
     outside.state = "TASK_STATE_INPUT_REQUIRED"
     task = host.send("buyer", "Go", wait=False, contextId="relay")
     eventually(lambda: host.cli("approvals", "list"), "the approval")
-    changed = config(origin)
     changed["peers"]["partner"]["outboundToken"] = "n" * 20
     host.apply(changed)
     changed["peers"]["partner"]["url"] += "/moved"
@@ -275,7 +277,7 @@ def use_secrets(host):
 
 
 @pytest.fixture(scope="module")
-def needs(tmp_path_factory):
+def needs(tmp_path_factory, provider):
     """What each function asks of IAM when every feature is used."""
     outside = ThreadingHTTPServer(("127.0.0.1", 0), Outside)
     outside.seen, outside.contexts, outside.released = [], [], threading.Event()
@@ -285,7 +287,10 @@ def needs(tmp_path_factory):
     python, example = TOOLS / "lambda-python/bin/python", ROOT / "examples/lambda-agent"
     function = f"quote-agent=env PYTHONPATH={example} {python} -m awslambdaric handler.handler"
     options = ["--function", function, "--sweep-every", "3600"]
-    with outside, gateway(tmp_path_factory.mktemp("iam"), config(origin), *options) as host:
+    folder = tmp_path_factory.mktemp("iam")
+    with outside, gateway(folder, config(origin, provider), *options) as host:
+        host.tokens["company"] = provider.token("buyer")
+        assert answer(host.send("company", "With a JWT")) == "With a JWT"
         use_card_and_stream(host)
         use_queues_history_and_push(host, outside, origin)
         use_approval(host)
@@ -293,7 +298,7 @@ def needs(tmp_path_factory):
         assert answer(host.send("buyer", "2 nuts", contextId="quotes"))
         use_sweeper(host)
         use_secrets(host)
-        use_large_content_and_a_changed_agent(host, outside, origin)
+        use_large_content_and_a_changed_agent(host, outside, config(origin, provider))
         record = host.host("calls")
         outside.shutdown()
     return {
@@ -335,17 +340,19 @@ def test_each_function_is_kept_from_what_is_not_its_own(needs):
     keys = [need for need in needs["test-worker"] if re.search("secret:.*/keys/", need.resource)]
     token = read_secret("test/default/peers/buyer")
     task = Need("dynamodb:GetItem", TABLE, ("task/default/1",))
-    rewrite = [Need("dynamodb:PutItem", TABLE, (key,)) for key in ["config", "peers/default"]]
+    operators = ["config", "peers/default", "cards/default"]
+    no_functions = [Need("dynamodb:PutItem", TABLE, (key,)) for key in operators]
+    no_functions.append(read_secret("test/default/card-keys"))
     forbidden = {
         "test-agent-card": [*keys, token, task],
-        "test-ingress": keys,
+        "test-ingress": [*keys, Need("dynamodb:PutItem", TABLE, ("issuers/default",))],
         "test-worker": [token, Need("lambda:InvokeFunction", arn("lambda", "function:other"))],
         "test-sweeper": [*keys, token, task],
         "test-rotate-token": [*keys, task],
     }
     assert len(keys) == 4, "two backends' keys, an outbound token and its copy"
     for function, own in forbidden.items():
-        for need in [*own, *rewrite, read_secret("test-2/default/peers/buyer")]:
+        for need in [*own, *no_functions, read_secret("test-2/default/peers/buyer")]:
             assert not is_allowed(function, need), (function, need)
 
 
@@ -354,3 +361,18 @@ def test_by_default_the_worker_invokes_only_itself():
         it for it in grants("test-worker", Stack()) if "lambda:InvokeFunction" in it.actions
     ]
     assert [grant.resources for grant in invoking] == [[arn("lambda", "function:test-worker")]]
+
+
+def test_the_worker_signs_only_for_the_resources_that_are_listed():
+    model = "arn:aws:bedrock:us-east-1::foundation-model/m"
+    runtime, function = arn("bedrock-agentcore", "runtime/r"), arn("lambda", "function:f")
+    stack = Stack({"AgentResourceArns": f"{model},{runtime},{function}"})
+    for action, resource in [
+        ("bedrock:InvokeModelWithResponseStream", model),
+        ("bedrock-agentcore:InvokeAgentRuntime", runtime),
+        ("lambda:InvokeFunctionUrl", function),
+    ]:
+        allowed = [it for it in ROLES if is_allowed(it, Need(action, resource), stack)]
+        assert allowed == ["test-worker"]
+        assert not is_allowed("test-worker", Need(action, f"{resource}2"), stack)
+        assert not is_allowed("test-worker", Need(action, resource), Stack())

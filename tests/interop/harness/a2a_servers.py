@@ -7,7 +7,13 @@ from pathlib import Path
 
 from .process import ROOT, TOOLS, eventually, free_port, is_listening, running
 
-MODULES = {"adk": "adk_server", "strands": "strands_server", "a2a030": "python_0_3_0_server"}
+MODULES = {
+    "adk": "adk_server",
+    "strands": "strands_server",
+    "a2a030": "python_0_3_0_server",
+    "agentcore": "agentcore_server",
+    "agentcore-v1": "agentcore_server",
+}
 
 
 @dataclass

@@ -13,8 +13,12 @@ pub(crate) struct AgentCard {
     pub(crate) description: String,
     #[prost(message, repeated, tag = "3")]
     pub(crate) supported_interfaces: Vec<Interface>,
+    #[prost(message, optional, tag = "4")]
+    pub(crate) provider: Option<Provider>,
     #[prost(string, tag = "5")]
     pub(crate) version: String,
+    #[prost(string, optional, tag = "6")]
+    pub(crate) documentation_url: Option<String>,
     #[prost(message, optional, tag = "7")]
     pub(crate) capabilities: Option<Capabilities>,
     #[prost(btree_map = "string, message", tag = "8")]
@@ -27,6 +31,17 @@ pub(crate) struct AgentCard {
     pub(crate) default_output_modes: Vec<String>,
     #[prost(message, repeated, tag = "12")]
     pub(crate) skills: Vec<Skill>,
+    #[prost(string, optional, tag = "14")]
+    pub(crate) icon_url: Option<String>,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Provider {
+    #[prost(string, tag = "1")]
+    pub(crate) url: String,
+    #[prost(string, tag = "2")]
+    pub(crate) organization: String,
 }
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
@@ -75,6 +90,8 @@ pub(crate) struct Skill {
     pub(crate) description: String,
     #[prost(string, repeated, tag = "4")]
     pub(crate) tags: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub(crate) examples: Vec<String>,
     #[prost(string, repeated, tag = "6")]
     pub(crate) input_modes: Vec<String>,
     #[prost(string, repeated, tag = "7")]
@@ -84,8 +101,46 @@ pub(crate) struct Skill {
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct SecurityScheme {
+    #[prost(message, optional, tag = "1")]
+    pub(crate) api_key_security_scheme: Option<ApiKey>,
     #[prost(message, optional, tag = "2")]
     pub(crate) http_auth_security_scheme: Option<HttpAuth>,
+    #[prost(message, optional, tag = "3")]
+    pub(crate) oauth2_security_scheme: Option<OAuth>,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ApiKey {
+    #[prost(string, tag = "2")]
+    pub(crate) location: String,
+    #[prost(string, tag = "3")]
+    pub(crate) name: String,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct OAuth {
+    #[prost(message, optional, tag = "2")]
+    pub(crate) flows: Option<OAuthFlows>,
+    #[prost(string, tag = "3")]
+    pub(crate) oauth2_metadata_url: String,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct OAuthFlows {
+    #[prost(message, optional, tag = "2")]
+    pub(crate) client_credentials: Option<ClientCredentials>,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ClientCredentials {
+    #[prost(string, tag = "1")]
+    pub(crate) token_url: String,
+    #[prost(btree_map = "string, string", tag = "3")]
+    pub(crate) scopes: BTreeMap<String, String>,
 }
 
 #[derive(Clone, PartialEq, prost::Message, Deserialize)]
