@@ -134,6 +134,22 @@ fn a_mistake_that_would_let_in_more_than_was_meant_is_refused() {
 }
 
 #[test]
+fn a_file_made_of_any_recipe_in_the_docs_is_valid() {
+    let pages = [
+        include_str!("../../docs/identity.md"),
+        include_str!("../../docs/agent-auth.md"),
+        include_str!("../../docs/cards.md"),
+    ];
+    let blocks = pages.iter().flat_map(|page| page.split("```json5\n").skip(1));
+    let recipes: Vec<_> = blocks.map(|block| block.split("```").next().unwrap()).collect();
+    assert_eq!(recipes.len(), 11);
+    for recipe in recipes.into_iter().filter(|it| !it.contains("caFile")) {
+        let echo = if recipe.contains("agents: {") { "" } else { "agents: { e: { backend: 'echo' } }" };
+        run("check", format!("{{ {recipe} {echo} }}").replace("PARTNER_SECRET", "TOKEN")).unwrap();
+    }
+}
+
+#[test]
 fn a_setting_for_aws_takes_its_region_and_its_url_from_an_arn() {
     let runtime = "arn:aws:bedrock-agentcore:eu-west-1:123456789012:runtime/a_b-1";
     let escaped = "https://bedrock-agentcore.eu-west-1.amazonaws.com/runtimes/arn%3Aaws%3Abedrock-agentcore%3Aeu-west-1%3A123456789012%3Aruntime%2Fa_b-1/invocations";
