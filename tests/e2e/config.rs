@@ -90,6 +90,10 @@ fn a_mistake_that_would_let_in_more_than_was_meant_is_refused() {
             "any client's token can have",
         ),
         (claims("claims: { scope: 'openid profile' }"), "any client's token can have"),
+        (
+            claims("claims: { realm_access: { roles: 'default-roles-acme' } }"),
+            "any client's token can have",
+        ),
         (claims("claims: { email: 'a@b.example' }"), "add email_verified: true"),
         (claims("claims: { sub: 'q', azp: 'c' }"), "would also fit p"),
         (issuer("url: 'https://id.example'"), "issuers.corp.audience: give the `aud`"),
@@ -144,7 +148,8 @@ fn a_file_made_of_any_recipe_in_the_docs_is_valid() {
     let recipes: Vec<_> = blocks.map(|block| block.split("```").next().unwrap()).collect();
     assert_eq!(recipes.len(), 11);
     for recipe in recipes.into_iter().filter(|it| !it.contains("caFile")) {
-        let echo = if recipe.contains("agents: {") { "" } else { "agents: { e: { backend: 'echo' } }" };
+        let echo =
+            if recipe.contains("agents: {") { "" } else { "agents: { e: { backend: 'echo' } }" };
         run("check", format!("{{ {recipe} {echo} }}").replace("PARTNER_SECRET", "TOKEN")).unwrap();
     }
 }

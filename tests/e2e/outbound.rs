@@ -73,7 +73,7 @@ async fn a_token_is_reused_and_renewed_once_after_a_401() {
 
     let first = server.requests().remove(0);
     assert_eq!(
-        first.body,
+        first.form,
         json!({ "grant_type": "client_credentials", "scope": "a b", "audience": "api" })
     );
     // "the+gateway", a colon and the secret.
@@ -90,7 +90,7 @@ async fn a_token_is_reused_and_renewed_once_after_a_401() {
 async fn a_token_endpoint_may_be_down_for_a_while_and_want_the_secret_in_the_form() {
     let server = Playback::start(|request, earlier| match request.path.as_str() {
         "/token" if earlier.is_empty() => (503, String::new()),
-        "/token" if request.body["client_secret"] == SECRET => token(earlier),
+        "/token" if request.form["client_secret"] == SECRET => token(earlier),
         "/token" => (401, json!({ "error": "invalid_client" }).to_string()),
         _ => hello(),
     })
@@ -104,7 +104,7 @@ async fn a_token_endpoint_may_be_down_for_a_while_and_want_the_secret_in_the_for
 
 #[tokio::test]
 async fn a_refused_client_fails_the_task_and_doctor_with_the_endpoints_words() {
-    let server = Playback::start(|request, _| match request.body.get("client_secret") {
+    let server = Playback::start(|request, _| match request.form.get("client_secret") {
         Some(secret) => (
             400,
             json!({ "error": "invalid_scope", "error_description": format!("not for {secret}") })
@@ -193,4 +193,33 @@ async fn agentcore_gets_a_session_for_each_context_and_only_what_started_nothing
             .unwrap()
             .contains("FAIL  agent it: AgentCore has no such runtime")
     );
+}
+
+#[tokio::test]
+async fn a_cancel_gets_through_with_the_scope_that_an_apply_has_put_right() {
+    let server = Playback::start(|request, earlier| {
+        let is_renamed = earlier.iter().any(|it| it.path == "/rename");
+        let task = |state: &str| json!({ "id": "t", "contextId": "c", "status": { "state": format!("TASK_STATE_{state}") } });
+        let result = match request.body["method"].as_str() {
+            None if is_renamed && request.form["scope"] == "old" => return (400, json!({ "error": "invalid_scope" }).to_string()),
+            None => return token(earlier),
+            Some("CancelTask") => task("CANCELED"),
+            Some("GetTask") => task("INPUT_REQUIRED"),
+            Some(_) => json!({ "task": task("INPUT_REQUIRED") }),
+        };
+        (200, json!({ "jsonrpc": "2.0", "id": "1", "result": result }).to_string())
+    })
+    .await;
+    let config = |scope: &str| {
+        let client = json!({ "tokenUrl": format!("{}/token", server.url), "clientId": "c", "clientSecret": SECRET, "scope": scope });
+        let agent = json!({ "backend": "a2a", "url": server.url, "pauses": "questions", "auth": { "oauth": client } });
+        json!({ "agents": { "openai": agent }, "peers": { "ann": {} } })
+    };
+    let gateway = Gateway::with(config("old")).await;
+    let task = gateway.peer("ann").send("hi", json!({})).await;
+    gateway.http.get(format!("{}/rename", server.url)).send().await.unwrap();
+    gateway.apply("default", config("new")).await;
+    gateway.peer("ann").result("CancelTask", id_of(&task)).await;
+    let is_canceled = || server.requests().iter().any(|it| it.body["method"] == "CancelTask");
+    eventually("the cancel", async || is_canceled().then_some(())).await;
 }

@@ -17,6 +17,8 @@ mod gateway;
 mod grants;
 mod invoker;
 #[cfg(test)]
+mod issuers;
+#[cfg(test)]
 mod notices;
 mod operator;
 mod peers;

@@ -148,7 +148,10 @@ async fn an_answer_that_comes_before_the_worker_has_left_waits_its_turn() {
         early_answers += usize::from(join_all((1900..2400).map(answer)).await.contains(&true));
         sleep(10 * SECOND).await;
         let runs = &gateway.world.state().runs[2 * round..];
-        assert!(runs[1].ended + 2 * SECOND <= runs[0].ended && runs[0].stage == Stage::Done);
+        // It queues again with its earlier ticket, so it goes first if the other has not yet claimed.
+        let is_in_turn =
+            runs[1].ended + 2 * SECOND <= runs[0].ended || runs[0].ended <= runs[1].began;
+        assert!(is_in_turn && runs.iter().all(|run| run.stage == Stage::Done));
     }
     assert!(early_answers > 0);
 }

@@ -70,12 +70,6 @@ impl Cause {
         Self { message: message.into(), ..Self::default() }
     }
 
-    /// Whether an agent or a token endpoint refuses the gateway's key or client.
-    pub fn blames_client(&self) -> bool {
-        matches!(self.status, Some(401 | 403))
-            || matches!(self.code.as_deref(), Some("invalid_client" | "unauthorized_client"))
-    }
-
     /// Fit to store: without any of `secrets`, and within the limit. The code is fit to log too.
     pub fn redacted(mut self, secrets: &[String]) -> Self {
         let hide =

@@ -13,7 +13,7 @@ use crate::{IssuerName, PeerName, SubjectId, Time};
 const GOOGLE: &str = "accounts.google.com";
 /// The claims that hold several values with spaces between them. In any other, a space is part of
 /// the value, so that "Not Admins" does not contain "Admins".
-const SPACE_SEPARATED: [&str; 3] = ["scope", "scopes", "scp"];
+pub const SPACE_SEPARATED: [&str; 3] = ["scope", "scopes", "scp"];
 
 /// A token's claims, or those that a peer's tokens must have.
 pub type Claims = Map<String, Value>;
@@ -110,6 +110,14 @@ impl Issuer {
             (Some((peer, _)), None) => Ok(peer),
             (None, _) => Err(TokenRefusal::NoPeer),
             _ => Err(TokenRefusal::SeveralPeers),
+        }
+    }
+
+    /// For a token that was verified before `audiences` changed.
+    pub fn is_audience_of(&self, jwt: &VerifiedJwt) -> bool {
+        match self.audiences.is_empty() {
+            true => !jwt.claims.contains_key("aud"),
+            false => self.audiences.iter().any(|it| has(&jwt.claims, "aud", &it.as_str().into())),
         }
     }
 

@@ -77,7 +77,8 @@ impl IssuerKeys {
 
     /// For a token that this copy gave `outcome`.
     pub fn need<T>(&self, outcome: &Result<T, TokenRefusal>, now: Time) -> KeyNeed {
-        let is_under_way = self.began > self.ended && now < self.began + FETCH_TIMEOUT;
+        // However old this copy is, the store may have that fetch's result by now.
+        let is_under_way = self.began > self.ended;
         let is_usable = outcome.is_ok() && self.is_trusted(now) && now < self.ended + WAIT_AFTER;
         let is_due = self.is_due(now);
         match outcome {
@@ -147,8 +148,7 @@ mod tests {
             (good, Some((END - 2, true)), END + 18, Fetch, down),
             (Err(UnknownKey), None, 19, Nothing, Err(UnknownKey)),
             (Err(UnknownKey), None, 20, Fetch, down),
-            (Err(UnknownKey), Some((20, false)), 27, Fetch, down),
-            (Err(UnknownKey), Some((20, false)), 28, Nothing, down),
+            (Err(UnknownKey), Some((20, false)), 39, Fetch, down),
             (Err(UnknownKey), Some((20, true)), 39, Nothing, down),
             (Err(Signature), None, 20, Fetch, Err(Signature)),
             (Err(Expired), None, END, Nothing, Err(Expired)),

@@ -3,6 +3,9 @@
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+/// The reason for a call that failed at the token endpoint, and not at the agent.
+pub const NO_TOKEN: &str = "The agent's token endpoint gave no token.";
+
 /// An agent's `auth`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -11,6 +14,15 @@ pub enum OutboundAuth {
     Aws { service: String, region: Option<String> },
     /// Client credentials. The agent's key is the client's secret.
     OAuth(Box<OAuthClient>),
+}
+
+impl OutboundAuth {
+    pub fn client_id(&self) -> Option<&str> {
+        match self {
+            Self::OAuth(client) => Some(&client.client_id),
+            Self::Aws { .. } => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -1,4 +1,5 @@
-//! An issuer's keys: new ones, withdrawn ones, floods and outages.
+//! An issuer's keys: new ones, withdrawn ones, floods and outages. How long each takes is tested in
+//! virtual time, in `simulation/issuers.rs`.
 
 use std::time::Instant;
 
@@ -84,7 +85,7 @@ async fn keys_outlast_their_issuers_outage_for_six_hours_and_then_its_peers_get_
 }
 
 #[tokio::test]
-async fn an_issuer_that_hangs_holds_up_no_static_token() {
+async fn calls_that_wait_for_an_issuer_that_hangs_get_503() {
     let (issuer, gateway) = shop().await;
     let asked = std::mem::replace(&mut *issuer.state(), Default::default()).paths.len();
     assert_eq!(asked, 1, "only apply has asked");

@@ -1,6 +1,7 @@
 //! Which tokens are let in.
 
 use aws_lc_rs::hmac;
+use engine::ports::JwtVerifier;
 
 use super::*;
 
@@ -238,8 +239,11 @@ async fn a_peer_has_the_ways_in_that_its_config_gives_until_it_is_revoked() {
     assert_eq!(statuses().await, [401, 200, 200]);
     gateway.json(&["peer", "revoke", "shop"]).await;
     assert_eq!(statuses().await, [401, 401, 401]);
+    gateway.apply("default", with_shop(&issuer, json!({}))).await;
+    assert_eq!(statuses().await, [401, 401, 401], "taking its token away ends no revocation");
     let changes = gateway.apply("default", with_shop(&issuer, json!({ "identity": null }))).await;
     assert_eq!(changes["changes"], json!(["~ settings: issuers", "~ peer shop: identity"]));
+    assert_eq!(gateway.peer("shop").knock().await, 200);
 }
 
 #[tokio::test]
@@ -272,4 +276,50 @@ async fn a_send_by_an_identity_that_has_just_been_taken_away_is_refused() {
     std::fs::write(gateway.folder.path().join("other.json5"), config.to_string()).unwrap();
     gateway.json(&["apply", "other.json5"]).await;
     assert_eq!(ada.exchange(call("SendMessage", message("hi", json!({})))).await.0, 401);
+}
+
+/// No issuer on loopback can have Google's name, so this asks the verifier itself.
+#[test]
+fn only_googles_tokens_may_leave_the_scheme_out_of_their_issuer() {
+    let key = Key::new("ES256", "k");
+    for (host, iss, is_accepted) in [
+        ("accounts.google.com", "accounts.google.com", true),
+        ("accounts.google.com", "https://accounts.google.com", true),
+        ("accounts.google.com", "http://accounts.google.com", false),
+        ("id.example", "id.example", false),
+    ] {
+        let url = format!("https://{host}");
+        let issuer = json!({ "url": url, "audiences": [AUDIENCE], "scopes": [], "peers": {} });
+        let issuer: domain::identity::Issuer = serde_json::from_value(issuer).unwrap();
+        let published =
+            serde_json::from_value(json!({ "issuer": url, "keys": [key.jwk()] })).unwrap();
+        let claims = json!({ "iss": iss, "aud": AUDIENCE, "sub": "1087", "exp": now() + 3600 });
+        let token = domain::token::Token::new(&key.sign(json!({}), &claims));
+        let verified = jose::StrictVerifier.verify(&token, &issuer, &published);
+        assert_eq!(
+            (issuer.is_named_by(iss), verified.is_ok()),
+            (is_accepted, is_accepted),
+            "{iss}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn an_open_stream_ends_only_if_an_apply_takes_its_own_audience_away() {
+    let (issuer, gateway) = (Issuer::start().await, Gateway::bare(&[]).await);
+    let mut config = with_shop(&issuer, json!({}));
+    config["issuers"]["corp"]["audience"] = json!(["old", AUDIENCE]);
+    gateway.apply("default", config).await;
+    let mut streams = Vec::new();
+    for audience in ["old", AUDIENCE] {
+        let ada = bearing(&gateway, &issuer.token(json!({ "aud": audience })));
+        streams.push(ada.stream("SendStreamingMessage", message("hold", json!({}))).await);
+    }
+    let config = merged(gateway.usual(), with_shop(&issuer, json!({})));
+    std::fs::write(gateway.folder.path().join("new.json5"), config.to_string()).unwrap();
+    gateway.json(&["apply", "new.json5"]).await;
+    let (_, last) = streams.remove(0).rest().await.pop().unwrap();
+    assert!(last["error"]["message"].as_str().unwrap().contains("no longer accepted"), "{last}");
+    (0..2).for_each(|_| gateway.mock.release());
+    assert_eq!(pieces(&streams.remove(0).rest().await), ["first second"]);
 }

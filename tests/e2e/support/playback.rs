@@ -17,8 +17,8 @@ pub(crate) struct Request {
     /// With its query.
     pub(crate) path: String,
     pub(crate) headers: HeaderMap,
-    /// A form is read as an object.
     pub(crate) body: Value,
+    pub(crate) form: Value,
 }
 
 /// A status and a body, which is a stream unless it starts with `{`. A body that ends in [`STALL`]
@@ -47,8 +47,8 @@ impl Playback {
             let request = Request {
                 path: uri.to_string(),
                 headers,
-                body: serde_json::from_slice(&body)
-                    .unwrap_or_else(|_| url::form_urlencoded::parse(&body).into_owned().collect()),
+                body: serde_json::from_slice(&body).unwrap_or_default(),
+                form: url::form_urlencoded::parse(&body).into_owned().collect(),
             };
             let mut seen = seen.lock().unwrap();
             let (status, body) = reply(&request, &seen);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use domain::card::BEARER_SCHEME;
 use domain::config::address;
-use domain::identity::{Claims, Identity, Issuer, has_all};
+use domain::identity::{Claims, Identity, Issuer, SPACE_SEPARATED, has_all};
 use domain::text::list;
 use domain::{IssuerName, PeerName};
 use serde_json::Value;
@@ -33,8 +33,9 @@ const COMMON_CLAIMS: [&str; 16] = [
     "appidacr",
     "email_verified",
 ];
-/// The same for scopes, which any client may ask for.
-const COMMON_SCOPES: [&str; 4] = ["openid", "profile", "email", "offline_access"];
+/// The same for scopes and roles.
+const COMMON_VALUES: [&str; 5] =
+    ["openid", "profile", "email", "offline_access", "uma_authorization"];
 /// Issuers that give anyone a token for any audience, and the claims that say whose it is.
 const OPEN_ISSUERS: [(&str, &[&str]); 3] = [
     ("accounts.google.com", &["sub", "email", "hd", "azp"]),
@@ -186,11 +187,24 @@ fn check_values(claims: &Claims, place: &str) -> Result<()> {
     Ok(())
 }
 
-fn check_reach(claims: &Claims, issuer: &Issuer) -> Result<()> {
-    let is_common = |(name, value): (&String, &Value)| match (name.as_str(), value.as_str()) {
-        ("scope" | "scp", Some(scopes)) => scopes.split(' ').all(|it| COMMON_SCOPES.contains(&it)),
+/// Whether any client of an issuer can get a token with this claim.
+fn is_common((name, value): (&String, &Value)) -> bool {
+    let words = || value.as_str().unwrap_or_default().split_whitespace();
+    match (name.as_str(), value.as_object()) {
+        // Keycloak's defaults.
+        ("realm_access" | "resource_access", Some(nested)) => nested.iter().all(is_common),
+        ("account", Some(_)) => true,
+        ("roles", _) => {
+            words().all(|it| COMMON_VALUES.contains(&it) || it.starts_with("default-roles-"))
+        }
+        (name, _) if SPACE_SEPARATED.contains(&name) => {
+            words().all(|it| COMMON_VALUES.contains(&it))
+        }
         (name, _) => COMMON_CLAIMS.contains(&name),
-    };
+    }
+}
+
+fn check_reach(claims: &Claims, issuer: &Issuer) -> Result<()> {
     ensure!(
         !claims.iter().all(is_common),
         "any client's token can have {}; add a claim that names the caller, such as azp, client_id or sub",

@@ -27,6 +27,8 @@ const TOKEN_KNOWN_FOR: Duration = Duration::from_secs(600);
 /// Each may read the database. A refusal keeps its turn a little longer, so there are 200 a second.
 const CHECKS_AT_ONCE: usize = 4;
 const REFUSAL_TAKES: Duration = Duration::from_millis(20);
+/// A JWT's check that takes longer waits for its issuer, and must not hold up those of other issuers.
+const JWT_TURN: Duration = Duration::from_millis(100);
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
 /// For the requests that are being read and checked.
 const STRANGERS_BYTES: usize = 64 << 20;
@@ -101,12 +103,19 @@ impl Callers {
         check: impl Future<Output = T>,
         verdict: fn(&T) -> Verdict,
     ) -> Result<T, Error> {
-        let turn = match standing {
+        let mut turn = match standing {
             Standing::Known => None,
             Standing::Stranger => Some(self.turn(&self.turns).await?),
             Standing::StrangerWithJwt => Some(self.turn(&self.jwt_turns).await?),
         };
-        let outcome = check.await;
+        let give_turn_back = async {
+            if let Standing::StrangerWithJwt = standing {
+                sleep(JWT_TURN).await;
+                turn = None;
+            }
+            std::future::pending().await
+        };
+        let outcome = tokio::select! { biased; it = check => it, never = give_turn_back => never };
         match verdict(&outcome) {
             Verdict::Served => _ = lock(&self.known).put(key, Instant::now()),
             Verdict::Refused => {
@@ -231,4 +240,20 @@ async fn a_flood_gets_429_a_stalled_database_503_and_a_known_token_its_answer() 
         assert_eq!((served_at, callers.last_served(1)), (Ok(began), None));
         sleep(LONGEST_WAIT).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_wait_for_an_issuer_hold_up_no_static_token_and_hardly_another_jwt() {
+    let (callers, began) = (&Callers::default(), Instant::now());
+    let check = async |standing, takes| {
+        let check = async {
+            sleep(Duration::from_secs(takes)).await;
+            began.elapsed()
+        };
+        callers.check(1, standing, check, |_| Verdict::Unknown).await.unwrap()
+    };
+    let waiting =
+        futures_util::future::join_all((0..8).map(|_| check(Standing::StrangerWithJwt, 4)));
+    let (_, jwt, token) = tokio::join!(biased; waiting, check(Standing::StrangerWithJwt, 0), check(Standing::Stranger, 0));
+    assert_eq!((jwt, token), (2 * JWT_TURN, Duration::ZERO));
 }

@@ -20,7 +20,6 @@ use url::Url;
 
 pub(crate) use self::clients::{Clients, LazyAws, client};
 pub(crate) use self::frames::Frames;
-pub(crate) use self::oauth::NO_TOKEN;
 pub(crate) use self::reply::{REPLY_BYTES, body, parse, unreadable};
 use self::request::Authorizer;
 pub(crate) use self::request::Request;

@@ -1,11 +1,11 @@
 //! Access tokens by OAuth's client-credentials grant, shared by all tasks of one client.
 
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use domain::outbound::OAuthClient;
+use domain::outbound::{NO_TOKEN, OAuthClient};
 use domain::token::Token;
 use domain::{Cause, Failure, Time};
 use engine::ports::{Clock, ObtainedTokens, System};
@@ -18,7 +18,6 @@ use url::form_urlencoded::{Serializer, byte_serialize};
 use super::{Clients, ErrorReply, body, send_once};
 use crate::{Credentials, RunEvent};
 
-pub(crate) const NO_TOKEN: &str = "The agent's token endpoint gave no token.";
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// For a token whose `expires_in` is not given. A 401 renews it sooner.
 const USUAL_LIFE: Duration = Duration::from_mins(5);
@@ -29,17 +28,41 @@ const FAILURE_STANDS: Duration = Duration::from_secs(2);
 
 /// All that decides which token is given, and by whom.
 pub(super) type ClientKey = (OAuthClient, Token, Option<String>);
-pub(super) type SharedToken = Arc<Mutex<TokenState>>;
+pub(super) type SharedToken = Arc<ClientToken>;
+
+#[derive(Default)]
+pub(super) struct ClientToken {
+    held: std::sync::Mutex<Option<AccessToken>>,
+    /// Locked while the endpoint is asked, so that calls which arrive together share one request.
+    endpoint: Mutex<Endpoint>,
+}
 
 /// Its times are the calendar's, which goes on while Lambda is frozen.
-#[derive(Default)]
-pub(super) struct TokenState {
-    token: Option<Token>,
+#[derive(Clone)]
+struct AccessToken {
+    token: Token,
     renew_at: Time,
     expires: Time,
-    failure: Option<(TokenFailure, Time)>,
-    /// The endpoint has refused HTTP Basic, and taken the secret in the form.
+}
+
+#[derive(Default)]
+struct Endpoint {
+    last_failure: Option<(TokenFailure, Time)>,
+    /// It has refused HTTP Basic, and taken the secret in the form.
     wants_form: bool,
+}
+
+impl ClientToken {
+    fn held(&self) -> MutexGuard<'_, Option<AccessToken>> {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Unless it has expired, or is the one that the agent has `refused`.
+    fn usable(&self, refused: Option<&Token>) -> Option<AccessToken> {
+        let mut held = self.held();
+        held.take_if(|it| System.now() >= it.expires || Some(&it.token) == refused);
+        held.clone()
+    }
 }
 
 #[derive(Clone)]
@@ -63,7 +86,7 @@ pub(super) struct TokenSource {
     secret: Token,
     /// The id and the secret, for HTTP Basic.
     basic: Token,
-    state: SharedToken,
+    shared: SharedToken,
     obtained: ObtainedTokens,
 }
 
@@ -78,7 +101,7 @@ impl TokenSource {
         Self {
             basic,
             http: clients.get(&client.token_url, credentials.ca.as_deref()),
-            state: clients.token_of((client.clone(), secret.clone(), credentials.ca.clone())),
+            shared: clients.token_of((client.clone(), secret.clone(), credentials.ca.clone())),
             obtained: credentials.obtained.clone(),
             client,
             secret,
@@ -86,36 +109,40 @@ impl TokenSource {
     }
 
     pub(super) async fn renew_now(&self) -> Result<(), RunEvent> {
-        Ok(self.renew(&mut *self.state.lock().await).await.map(drop)?)
+        Ok(self.renew(&mut *self.shared.endpoint.lock().await).await.map(drop)?)
     }
 
     /// A current token, and not the one that the agent has `refused`.
     pub(super) async fn token(&self, refused: Option<&Token>) -> Result<Token, RunEvent> {
-        let mut state = self.state.lock().await;
-        let now = System.now();
-        if now >= state.expires || state.token.as_ref() == refused {
-            state.token = None;
-        }
-        state.failure.take_if(|(_, at)| now >= *at + FAILURE_STANDS);
-        let held = state.token.clone().filter(|_| now < state.renew_at);
-        let outcome = match (held, state.failure.clone()) {
-            (Some(token), _) => Ok(token),
-            (None, Some((failure, _))) => Err(failure),
-            (None, None) => self.renew(&mut state).await,
+        let token = match (self.shared.usable(refused), self.shared.endpoint.try_lock()) {
+            // While one call renews it, the others go on with it.
+            (Some(held), Err(_)) => held.token,
+            (_, Ok(mut endpoint)) => self.renew_if_due(&mut endpoint).await?,
+            (None, Err(_)) => self.renew_if_due(&mut *self.shared.endpoint.lock().await).await?,
         };
-        // A token that could not be renewed serves to its end.
-        let old = state.token.clone().filter(|_| System.now() < state.expires);
-        let token = outcome.or_else(|failure| old.ok_or(failure))?;
         self.obtained.add(&token);
         Ok(token)
     }
 
-    async fn renew(&self, state: &mut TokenState) -> Result<Token, TokenFailure> {
-        let (asked, outcome) = (System.now(), self.fetch(&mut state.wants_form).await);
-        let (token, life) =
-            outcome.inspect_err(|failure| state.failure = Some((failure.clone(), System.now())))?;
-        (state.token, state.expires, state.failure) = (Some(token.clone()), asked + life, None);
-        state.renew_at = state.expires - RENEW_AHEAD.min(life / 2);
+    async fn renew_if_due(&self, endpoint: &mut Endpoint) -> Result<Token, TokenFailure> {
+        let now = System.now();
+        let fresh = self.shared.usable(None).filter(|held| now < held.renew_at);
+        let outcome = match (fresh, endpoint.last_failure.clone()) {
+            (Some(held), _) => Ok(held.token),
+            (None, Some((failure, at))) if now < at + FAILURE_STANDS => Err(failure),
+            _ => self.renew(endpoint).await,
+        };
+        // A token that could not be renewed serves to its end.
+        outcome.or_else(|failure| self.shared.usable(None).map(|it| it.token).ok_or(failure))
+    }
+
+    async fn renew(&self, endpoint: &mut Endpoint) -> Result<Token, TokenFailure> {
+        let (asked, outcome) = (System.now(), self.fetch(&mut endpoint.wants_form).await);
+        endpoint.last_failure = outcome.as_ref().err().map(|it| (it.clone(), System.now()));
+        let (token, life) = outcome?;
+        let expires = asked + life;
+        let renew_at = expires - RENEW_AHEAD.min(life / 2);
+        *self.shared.held() = Some(AccessToken { token: token.clone(), renew_at, expires });
         Ok(token)
     }
 
@@ -126,7 +153,7 @@ impl TokenSource {
             let other = self.ask(!*wants_form).await?;
             *wants_form ^= other.is_ok();
             // Of two refusals, the one that got past the client's secret says what is wrong.
-            if other.is_ok() || reply.as_ref().is_err_and(|it| words(it).blames_client()) {
+            if other.is_ok() || reply.as_ref().is_err_and(|it| blames_client(it)) {
                 reply = other;
             }
         }
@@ -180,6 +207,10 @@ fn words(refusal: &ErrorReply) -> Cause {
     let Some(code) = json["error"].as_str() else { return refusal.cause.clone() };
     let message = json["error_description"].as_str().unwrap_or_default().to_owned();
     Cause { status: Some(refusal.status), code: Some(code.to_owned()), message }
+}
+
+fn blames_client(refusal: &ErrorReply) -> bool {
+    refusal.status != 400 || words(refusal).code.is_none_or(|code| code == "invalid_client")
 }
 
 fn passing(delay: Option<Duration>, cause: Cause) -> TokenFailure {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use async_stream::try_stream;
 use domain::config::Forward;
 use domain::history::{ChatMessage, Speaker};
+use domain::outbound::NO_TOKEN;
 use domain::prompt::Prompt;
 use domain::text::media_type;
 use domain::{Failure, Owner};
@@ -176,9 +177,8 @@ impl Backend for OpenAi {
             }
             // A request without messages starts nothing.
             let empty = self.http.post(ENDPOINT, &json!({ "model": self.model }));
-            let is_about_request = |it: &Failure| {
-                matches!(it.status(), Some(400 | 422)) && it.reason != http::NO_TOKEN
-            };
+            let is_about_request =
+                |it: &Failure| matches!(it.status(), Some(400 | 422)) && it.reason != NO_TOKEN;
             http::probe(empty).await.err().filter(|it| !is_about_request(it)).map_or(Ok(()), Err)
         })
     }

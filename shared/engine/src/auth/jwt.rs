@@ -61,7 +61,7 @@ impl Engine {
         (name, issuer): NamedIssuer<'_>,
         token: &Token,
     ) -> Judged<Found> {
-        let verified = self.verify(tenant, (name, issuer), token).await?;
+        let verified = KeyCheck { engine: self, tenant, name, issuer, token }.run().await?;
         let (peer, jwt) = match verified.and_then(|jwt| Ok((issuer.peer_of(&jwt)?, jwt))) {
             Ok(matched) => matched,
             Err(why) => return Ok(Err(why)),
@@ -74,53 +74,91 @@ impl Engine {
         });
         Ok(found.ok_or(TokenRefusal::Revoked))
     }
+}
 
-    async fn verify(
-        &self,
-        tenant: &Tenant,
-        (name, issuer): NamedIssuer<'_>,
-        token: &Token,
-    ) -> Judged<VerifiedJwt> {
-        let (known, id) = (&self.known_issuers, (tenant.clone(), issuer.url.clone()));
-        let judge = || {
-            let (keys, now) = (known.keys.get(&id).unwrap_or_default(), self.now());
-            let outcome = self.ports.jwts.verify(token, issuer, &keys.published);
-            (keys.need(&outcome, now), keys.verdict(outcome, now))
-        };
-        let lock = || known.looks.change(id.clone(), |looks| looks.clone());
-        let (arrived, (mut need, mut verdict)) = (self.now(), judge());
-        let mut looks = match need {
-            KeyNeed::Nothing => return Ok(verdict),
-            KeyNeed::Refresh => match lock().try_lock_owned() {
-                Ok(looks) => looks,
-                Err(_) => return Ok(verdict),
-            },
-            KeyNeed::Fetch => lock().lock_owned().await,
-        };
-        // Whoever had the lock may have brought what this call needs, or waited for it in vain.
-        (need, verdict) = judge();
-        let mut pause = Duration::ZERO;
-        while need != KeyNeed::Nothing && self.now() >= looks.next {
-            tokio::time::sleep(pause).await;
-            pause = (pause * 3 / 2).clamp(Duration::from_millis(10), Duration::from_millis(250));
-            let (keys, now) = (self.read_keys(&id).await?, self.now());
-            (need, verdict) = judge();
-            if need != KeyNeed::Nothing && keys.is_due(now) && now >= looks.asked + FETCH_GAP {
-                looks.asked = now;
-                self.wake(Job::FetchKeys { tenant: tenant.clone(), issuer: name.clone() }).await;
+/// One token's check against one issuer's keys.
+struct KeyCheck<'a> {
+    engine: &'a Engine,
+    tenant: &'a Tenant,
+    name: &'a IssuerName,
+    issuer: &'a Issuer,
+    token: &'a Token,
+}
+
+impl KeyCheck<'_> {
+    async fn run(&self) -> Judged<VerifiedJwt> {
+        match self.judge() {
+            (KeyNeed::Nothing, verdict) => Ok(verdict),
+            (KeyNeed::Refresh, verdict) => {
+                self.refresh_in_passing().await;
+                Ok(verdict)
             }
-            let is_late = now >= looks.asked.max(keys.began).min(arrived) + LONGEST_WAIT;
-            if need == KeyNeed::Refresh || (need == KeyNeed::Fetch && is_late) {
-                looks.next = self.now() + LOOK_GAP;
-                break;
-            }
+            (KeyNeed::Fetch, _) => self.wait_for_keys().await,
         }
-        Ok(verdict)
     }
 
-    async fn read_keys(&self, id: &(Tenant, Url)) -> Result<Arc<IssuerKeys>, ServiceError> {
-        let keys = Arc::new(self.store.issuers.read(&id.0, &id.1).await?.0);
-        self.known_issuers.keys.insert(id.clone(), keys.clone());
-        Ok(keys)
+    /// By the keys that this process has.
+    fn judge(&self) -> (KeyNeed, Result<VerifiedJwt, TokenRefusal>) {
+        let keys = self.engine.known_issuers.keys.get(&self.id()).unwrap_or_default();
+        let outcome = self.engine.ports.jwts.verify(self.token, self.issuer, &keys.published);
+        let now = self.engine.now();
+        (keys.need(&outcome, now), keys.verdict(outcome, now))
+    }
+
+    /// The call has its verdict, so it waits for no other and bears any failure.
+    async fn refresh_in_passing(&self) {
+        let (looks, now) = (self.looks(), self.engine.now());
+        let Some(mut looks) = looks.try_lock().ok().filter(|it| now >= it.next) else { return };
+        looks.next = now + LOOK_GAP;
+        if let Err(error) = self.look(&mut looks).await {
+            tracing::warn!(%error, "could not read an issuer's keys");
+        }
+    }
+
+    async fn wait_for_keys(&self) -> Judged<VerifiedJwt> {
+        let (arrived, mut pause) = (self.engine.now(), Duration::from_millis(10));
+        let mut looks = self.looks().lock_owned().await;
+        // Whoever had the lock may have brought what this call needs, or waited for it in vain.
+        let (need, verdict) = self.judge();
+        if need != KeyNeed::Fetch || self.engine.now() < looks.next {
+            return Ok(verdict);
+        }
+        loop {
+            let asked = self.look(&mut looks).await?;
+            let (need, verdict) = self.judge();
+            if need != KeyNeed::Fetch {
+                return Ok(verdict);
+            }
+            // Nobody waits for a fetch that is already late.
+            if self.engine.now() >= asked.min(arrived) + LONGEST_WAIT {
+                looks.next = self.engine.now() + LOOK_GAP;
+                return Ok(verdict);
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 3 / 2).min(Duration::from_millis(250));
+        }
+    }
+
+    /// Reads the stored keys, and wakes a worker if those will not do either. Returns when a fetch
+    /// was last asked for or begun.
+    async fn look(&self, looks: &mut Looks) -> Result<Time, ServiceError> {
+        let Self { engine, tenant, name, issuer, .. } = *self;
+        let keys = Arc::new(engine.store.issuers.read(tenant, &issuer.url).await?.0);
+        engine.known_issuers.keys.insert(self.id(), keys.clone());
+        let now = engine.now();
+        if keys.is_due(now) && now >= looks.asked + FETCH_GAP && self.judge().0 != KeyNeed::Nothing
+        {
+            looks.asked = now;
+            engine.wake(Job::FetchKeys { tenant: tenant.clone(), issuer: name.clone() }).await;
+        }
+        Ok(looks.asked.max(keys.began))
+    }
+
+    fn looks(&self) -> Arc<Mutex<Looks>> {
+        self.engine.known_issuers.looks.change(self.id(), |looks| looks.clone())
+    }
+
+    fn id(&self) -> (Tenant, Url) {
+        (self.tenant.clone(), self.issuer.url.clone())
     }
 }

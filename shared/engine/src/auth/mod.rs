@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use domain::auth::{Presented, Proof};
 use domain::config::{Peer, TenantConfig};
-use domain::identity::TokenRefusal;
+use domain::identity::{Issuer, TokenRefusal};
 use domain::{Owner, Tenant};
 use protocol::{Error, ErrorKind};
 
@@ -49,14 +49,13 @@ impl AuthenticatedPeer {
         let has_way_in = match &self.proof {
             Proof::Static(_) => record.settings.has_token(),
             Proof::Jwt(name, jwt) => {
-                let is_same_issuer = |new: &&domain::identity::Issuer| {
-                    let old = &self.config.issuers[name];
-                    new.url == old.url && new.audiences.is_superset(&old.audiences)
+                let is_theirs = |issuer: &Issuer| {
+                    self.owner.subject == Some(issuer.subject_id(jwt))
+                        && issuer.is_audience_of(jwt)
+                        && issuer.peer_of(jwt) == Ok(&record.name)
                 };
-                let issuer = config.issuers.get(name).filter(is_same_issuer);
                 self.proof.fits(record)
-                    && (is_unchanged
-                        || issuer.is_some_and(|it| it.peer_of(jwt) == Ok(&record.name)))
+                    && (is_unchanged || config.issuers.get(name).is_some_and(is_theirs))
             }
         };
         has_way_in && record.settings.inbound && record.is(&self.owner)
@@ -107,6 +106,9 @@ impl Engine {
         };
         let Found { record, owner, proof } = match found {
             Ok(found) => found,
+            Err(TokenRefusal::Unknown) if token.token().looks_like_jwt() => {
+                return Ok(Err(TokenRefusal::Issuer));
+            }
             Err(why) => return Ok(Err(why)),
         };
         let mut peer = AuthenticatedPeer { record, owner, config, proof };

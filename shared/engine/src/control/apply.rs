@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use domain::PeerName;
+use domain::config::Peer;
 use domain::token::{PeerSecret, Token};
 
 use super::plan::{PeerChange, Plan, TokenChange};
@@ -83,10 +84,22 @@ impl Operator {
             TokenChange::Set(token) | TokenChange::Issue(token) => {
                 self.put_secret(&peer.name, &PeerSecret::only(token.clone())).await?
             }
-            TokenChange::Remove => {
-                self.secrets.delete(&token_secret(&self.tenant, &peer.name)).await?
-            }
+            TokenChange::Remove => self.remove_token(peer).await?,
         }
         self.engine.store.peers.put(&self.tenant, peer).await
+    }
+
+    /// A peer with only an identity is let in unless its secret says revoked, so such a secret stays.
+    async fn remove_token(&self, Peer { name, settings, .. }: &Peer) -> Result<(), ServiceError> {
+        let secret = token_secret(&self.tenant, name);
+        if settings.inbound
+            && let Some(value) = self.engine.ports.secrets.get(&secret).await?
+            && PeerSecret::parse(&value).token.is_none()
+        {
+            let advice = format!("`a2a-gateway peer restore {name}` lets its JWTs in");
+            self.progress.warn(&format!("Peer {name} stays revoked; {advice}."));
+            return Ok(());
+        }
+        self.secrets.delete(&secret).await
     }
 }

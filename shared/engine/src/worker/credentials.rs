@@ -1,8 +1,9 @@
 //! An agent's key and headers, read from their secrets.
 
 use domain::config::Agent;
+use domain::outbound::NO_TOKEN;
 use domain::token::Token;
-use domain::{Head, Tenant};
+use domain::{Failure, Head, Tenant};
 
 use super::Worker;
 use crate::config::{Reading, TaskAgent};
@@ -40,8 +41,8 @@ impl Worker {
                 continue;
             };
             let backend = self.ports.backends.open(&agent.backend, &credentials, Caller::of(task));
-            let refusal = backend.probe().await.err().and_then(|failure| failure.cause);
-            if !refusal.is_some_and(|cause| cause.blames_client()) {
+            let failure = backend.probe().await.err();
+            if !failure.is_some_and(|failure| is_outdated(&failure, agent, newest)) {
                 return Ok(credentials);
             }
         }
@@ -60,4 +61,13 @@ impl Worker {
         self.keys.insert(secret, Reading { value: key.clone(), at: now, revision });
         Ok(key)
     }
+}
+
+/// Whether a probe's failure shows that the `newest` credentials would do better than the `old`.
+fn is_outdated(failure: &Failure, old: &Agent, newest: &Agent) -> bool {
+    let [old_client, new_client] = [old, newest].map(|it| it.auth.as_ref()?.client_id());
+    matches!(failure.status(), Some(401 | 403))
+        || failure.reason == NO_TOKEN
+        // The same client sees the same runs, and its old token endpoint may be gone.
+        || (old_client.is_some() && old_client == new_client)
 }
