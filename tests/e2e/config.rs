@@ -94,6 +94,18 @@ fn a_mistake_that_would_let_in_more_than_was_meant_is_refused() {
             claims("claims: { realm_access: { roles: 'default-roles-acme' } }"),
             "any client's token can have",
         ),
+        (claims("claims: { sub: 108234567890123456789 }"), "claims.sub: put it in quotes"),
+        (claims("claims: { azp: 'c', jti: 'x' }"), "claims.jti: each token has another"),
+        (issuer("url: 'https://id.example', audience: 'api://a/.default'"), "this is a scope"),
+        (agent("skills: ['quote']"), "agents.a.skills[0]: expected an object"),
+        (
+            file(
+                corp,
+                good,
+                "backend: 'a2a', url: 'arn:aws:bedrock-agentcore:us-east-1:1:runtime/r'",
+            ),
+            "AgentCore takes no call without it",
+        ),
         (claims("claims: { email: 'a@b.example' }"), "add email_verified: true"),
         (claims("claims: { sub: 'q', azp: 'c' }"), "would also fit p"),
         (issuer("url: 'https://id.example'"), "issuers.corp.audience: give the `aud`"),

@@ -120,9 +120,7 @@ async fn a_refused_client_fails_the_task_and_doctor_with_the_endpoints_words() {
         ("FAILED", "The agent's token endpoint gave no token.")
     );
     assert_eq!(gateway.shown(&task).await["failure"]["message"], r#"not for "[hidden]""#);
-    let doctor =
-        tokio::process::Command::from(gateway.command(&["doctor"])).output().await.unwrap();
-    let findings = String::from_utf8(doctor.stdout).unwrap();
+    let findings = gateway.findings().await;
     assert!(
         findings.contains(
             "FAIL  agent it: The agent's token endpoint gave no token. (HTTP 400: invalid_scope"
@@ -186,13 +184,7 @@ async fn agentcore_gets_a_session_for_each_context_and_only_what_started_nothing
             .contains("/eu-west-1/bedrock-agentcore/aws4_request")
     );
 
-    let doctor =
-        tokio::process::Command::from(gateway.command(&["doctor"])).output().await.unwrap();
-    assert!(
-        String::from_utf8(doctor.stdout)
-            .unwrap()
-            .contains("FAIL  agent it: AgentCore has no such runtime")
-    );
+    assert!(gateway.findings().await.contains("FAIL  agent it: AgentCore has no such runtime"));
 }
 
 #[tokio::test]

@@ -332,7 +332,7 @@ def test_doctor_names_a_wrong_key(tmp_path, hermes_server):
     with (
         gateway(tmp_path, {"agents": {"ops": agent}, "peers": {"guest": {}}}) as front,
         pytest.raises(
-            RuntimeError, match=r"refuses the key \(HTTP 401: invalid_api_key"
+            RuntimeError, match=r"refuses the key or token \(HTTP 401: invalid_api_key"
         ) as failure,
     ):
         front.cli("doctor")

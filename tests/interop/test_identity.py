@@ -15,7 +15,14 @@ from harness.process import eventually
 
 def company(provider, agent):
     peers = {client: provider.peer(client) for client in ["buyer", "brief"]}
-    return {"issuers": provider.issuers(), "agents": {"it": agent}, "peers": peers}
+    # It comes first on the card, and nothing listens there.
+    other = {"url": "http://127.0.0.1:9", "audience": "a", "tokenUrl": "http://127.0.0.1:9/token"}
+    peers["other"] = {"identity": {"issuer": "another", "claims": {"sub": "other"}}}
+    return {
+        "issuers": provider.issuers() | {"another": other},
+        "agents": {"it": agent},
+        "peers": peers,
+    }
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +45,8 @@ def on_serve(hosted, provider, llm):
 
 def test_the_python_sdk_gets_a_token_where_the_card_says(on_lambda, provider, tmp_path):
     before = provider.issued("buyer")
-    with runner(tmp_path, CLIENT_ID="buyer", CLIENT_SECRET=SECRET) as run:
+    client = {"TOKEN_URL": f"{provider.url}/token", "CLIENT_ID": "buyer", "CLIENT_SECRET": SECRET}
+    with runner(tmp_path, **client) as run:
         assert run.printed("python", snippet("Getting a token"), on_lambda.url, "") == "t0 t1 t2 \n"
     assert provider.issued("buyer") == before + 1
     newest = on_lambda.cli("tasks", "list")[0]

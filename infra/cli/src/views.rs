@@ -198,9 +198,9 @@ pub(crate) struct PeerRow {
     pub(crate) has_token: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     identity: Option<Identity>,
-    /// The two above, in words.
-    #[serde(skip)]
-    pub(crate) sends: String,
+    /// Only `peer list` looks, and only for a peer with an identity.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) revoked: bool,
     pub(crate) agents: Vec<AgentId>,
     pub(crate) may_approve: BTreeSet<AgentId>,
     pub(crate) webhooks: BTreeSet<String>,
@@ -209,6 +209,13 @@ pub(crate) struct PeerRow {
 }
 
 impl PeerRow {
+    /// Which tokens it has, in words.
+    pub(crate) fn sends(&self) -> String {
+        let jwts = self.identity.iter().map(|it| format!("JWTs of {}", it.issuer));
+        let tokens = list(jwts.chain(self.has_token.then(|| "a token".to_owned())));
+        if self.revoked { format!("{tokens} (revoked)") } else { tokens }
+    }
+
     fn of(peer: Peer, config: &TenantConfig) -> Self {
         let agents = config
             .reachable(&peer)
@@ -217,12 +224,11 @@ impl PeerRow {
             .cloned()
             .collect();
         let Peer { name, settings, .. } = peer;
-        let jwts = settings.identity.iter().map(|it| format!("JWTs of {}", it.issuer));
         Self {
             name,
             inbound: settings.inbound,
             has_token: settings.has_token(),
-            sends: list(jwts.chain(settings.has_token().then(|| "a token".to_owned()))),
+            revoked: false,
             identity: settings.identity,
             agents,
             may_approve: settings.may_approve,

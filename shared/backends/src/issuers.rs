@@ -37,7 +37,7 @@ impl AllBackends {
             let Failure { reason, cause } = failure.redacted(&[]);
             let reason = match reason.as_str() {
                 http::UNTRUSTED_CERTIFICATE => "its certificate is not accepted; see `caFile`",
-                other => other,
+                other => &other.replace("The agent's", "its"),
             };
             let cause = cause.map(|cause| format!(" ({})", cut(&cause.to_string(), 200)));
             format!("{}: {reason}{}", cut(url.as_str(), 300), cause.unwrap_or_default())

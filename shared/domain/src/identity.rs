@@ -146,7 +146,13 @@ pub fn has_all(claims: &Claims, wanted: &Claims) -> bool {
 
 /// Whether the claim is `wanted`, or is a list that contains it. An object wants nested claims.
 pub fn has(claims: &Claims, name: &str, wanted: &Value) -> bool {
-    let Some(claim) = claims.get(name) else { return false };
+    let Some(claim) = claims.get(name) else {
+        // Keycloak's own pages write a nested claim as `realm_access.roles`.
+        let path = name.split_once('.').and_then(|(outer, rest)| Some((claims.get(outer)?, rest)));
+        return path.is_some_and(|(outer, rest)| {
+            outer.as_object().is_some_and(|it| has(it, rest, wanted))
+        });
+    };
     if let Some(nested) = wanted.as_object() {
         return claim.as_object().is_some_and(|claim| has_all(claim, nested));
     }
@@ -191,6 +197,8 @@ fn a_claim_is_met_by_its_value_and_by_no_near_miss() {
         (json!({ "scp": "send read" }), json!({ "scp": "send" }), false),
         (json!({ "realm": { "roles": "a" } }), json!({ "realm": { "roles": ["a"] } }), true),
         (json!({ "realm": { "roles": "a" } }), json!({ "realm": "a", "roles": "a" }), false),
+        (json!({ "realm.roles": "a" }), json!({ "realm": { "roles": ["a"] } }), true),
+        (json!({ "https://a.example/r": "a" }), json!({ "https://a.example/r": ["a"] }), true),
         (json!({ "verified": true }), json!({ "verified": "true" }), true),
         (json!({ "verified": true }), json!({ "verified": false }), false),
         (json!({ "id": "7" }), json!({ "id": 7 }), true),

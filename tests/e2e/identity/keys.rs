@@ -75,12 +75,11 @@ async fn keys_outlast_their_issuers_outage_for_six_hours_and_then_its_peers_get_
     age_keys(&gateway, 10).await;
     assert_eq!((ada.knock().await, ann.knock().await), (503, 200));
     assert!(gateway.check_token(&ada.token).await.contains("HTTP 502"));
-    let doctor = gateway.command(&["doctor"]);
-    let findings = tokio::process::Command::from(doctor).output().await.unwrap().stdout;
-    assert!(String::from_utf8(findings).unwrap().contains("FAIL  issuer corp"));
+    assert!(gateway.findings().await.contains("FAIL  issuer corp"));
 
     issuer.state().is_down = false;
-    age_keys(&gateway, 1).await;
+    assert!(gateway.findings().await.contains("ok    issuer corp"), "doctor fetches afresh");
+    gateway.order("recycle", json!({})).await;
     assert_eq!(ada.knock().await, 200);
 }
 

@@ -218,7 +218,10 @@ async fn a_peer_has_the_ways_in_that_its_config_gives_until_it_is_revoked() {
         statuses
     };
     assert_eq!(statuses().await, [200, 401, 401]);
-    assert_eq!(gateway.apply("default", with_shop(&issuer, json!({}))).await["tokens"], json!({}));
+    let applied = gateway.apply("default", with_shop(&issuer, json!({}))).await;
+    let changes =
+        json!(["~ settings: issuers", "~ peer shop: identity", "- the static token of peer shop"]);
+    assert_eq!((&applied["changes"], &applied["tokens"]), (&changes, &json!({})));
     assert_eq!(statuses().await, [401, 401, 200]);
     for verb in ["token", "rotate"] {
         assert!(
@@ -232,6 +235,7 @@ async fn a_peer_has_the_ways_in_that_its_config_gives_until_it_is_revoked() {
     gateway.apply("default", with_shop(&issuer, json!({ "stream": "tokens" }))).await;
     assert_eq!(statuses().await, [401, 401, 401]);
     assert!(gateway.check_token(&tokens[2]).await.contains("revoked"));
+    assert!(gateway.run(&["peer", "list"]).await.unwrap().contains("JWTs of corp (revoked)"));
     gateway.json(&["peer", "restore", "shop"]).await;
     assert_eq!(statuses().await, [401, 401, 200]);
 

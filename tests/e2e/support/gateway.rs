@@ -114,6 +114,12 @@ impl Gateway {
         stdout(tokio::process::Command::from(self.command(arguments)).output().await.unwrap())
     }
 
+    /// What `doctor` prints, whether or not all of it passes.
+    pub(crate) async fn findings(&self) -> String {
+        let output = tokio::process::Command::from(self.command(&["doctor"])).output().await;
+        String::from_utf8(output.unwrap().stdout).unwrap()
+    }
+
     /// What `check-token` prints for this input, whether or not it is accepted.
     pub(crate) async fn check_token(&self, input: &str) -> String {
         let file = tempfile::NamedTempFile::new().unwrap();

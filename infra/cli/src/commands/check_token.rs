@@ -4,7 +4,7 @@ use std::io::{IsTerminal, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 use domain::Time;
-use domain::config::TenantConfig;
+use domain::config::{TenantConfig, address};
 use domain::identity::{Claims, TokenRefusal};
 use domain::text::list;
 use domain::token::Token;
@@ -43,7 +43,7 @@ pub(crate) async fn run(target: &Target, out: OutputFormat) -> Result<()> {
     Ok(())
 }
 
-/// The token alone, a whole `Authorization` header, or a token endpoint's reply.
+/// The token alone, a whole header, or a token endpoint's reply.
 fn read_token() -> Result<Token> {
     let (input, mut bytes) = (std::io::stdin(), Vec::new());
     if input.is_terminal() {
@@ -54,9 +54,10 @@ fn read_token() -> Result<Token> {
     let reply: Value = serde_json::from_str(&text).unwrap_or_default();
     let in_reply = ["access_token", "WebIdentityToken", "id_token"].map(|key| &reply[key]);
     let text = in_reply.into_iter().chain([&reply]).find_map(Value::as_str).unwrap_or(&text);
-    let after_scheme =
-        text.to_ascii_lowercase().find("bearer ").map_or(0, |at| at + "bearer ".len());
-    let token = Token::new(&text[after_scheme..]);
+    let lower = text.to_ascii_lowercase();
+    let label =
+        ["bearer ", "x-api-key:"].into_iter().find_map(|it| Some(lower.find(it)? + it.len()));
+    let token = Token::new(&text[label.unwrap_or(0)..]);
     ensure!(!token.reveal().is_empty(), "standard input has no token");
     token.weakness().map_or(Ok(token), |weakness| bail!("this cannot be a token: {weakness}"))
 }
@@ -82,7 +83,7 @@ fn advice(report: &TokenReport, config: &TenantConfig) -> Vec<String> {
         (TokenRefusal::Revoked, _) => format!("It fits {}; see `peer restore` or `peer rotate`.", fitting()),
         (TokenRefusal::Issuer, _) if config.issuers.is_empty() => "The config has no issuers.".to_owned(),
         (TokenRefusal::Issuer, _) => {
-            format!("The issuers are {}.", list(config.issuers.values().map(|it| &it.url)))
+            format!("The issuers are {}.", list(config.issuers.values().map(|it| address(&it.url))))
         }
         (TokenRefusal::Audience, Some((name, issuer))) if issuer.audiences.is_empty() => {
             format!("Issuer {name} has `audience: false`, so it takes only tokens without one.")

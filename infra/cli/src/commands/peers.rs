@@ -1,20 +1,20 @@
 use anyhow::Result;
 use domain::text::list;
 use domain::token::Token;
-use engine::control::OldTokens;
+use engine::control::{OldTokens, Operator};
 use serde_json::json;
 
 use crate::args::PeerCommand;
 use crate::target::Target;
 use crate::terminal::{self, OutputFormat, table};
-use crate::views;
+use crate::views::{self, PeerRow};
 
 pub(crate) async fn run(target: &Target, command: PeerCommand, out: OutputFormat) -> Result<()> {
     let operator = &target.operator;
     let show_token =
         |token: &Token| out.show(&json!({ "token": token }), |_| token.reveal().to_owned());
     match command {
-        PeerCommand::List => out.show(&views::peers(operator).await?, |peers| {
+        PeerCommand::List => out.show(&listed(operator).await?, |peers| {
             let rows = peers.iter().map(|peer| {
                 [
                     peer.name.to_string(),
@@ -27,7 +27,7 @@ pub(crate) async fn run(target: &Target, command: PeerCommand, out: OutputFormat
                     },
                     list(&peer.webhooks),
                     list(&peer.url),
-                    peer.sends.clone(),
+                    peer.sends(),
                 ]
             });
             table(
@@ -63,4 +63,10 @@ pub(crate) async fn run(target: &Target, command: PeerCommand, out: OutputFormat
         }
     }
     Ok(())
+}
+
+async fn listed(operator: &Operator) -> Result<Vec<PeerRow>> {
+    let (mut rows, revoked) = (views::peers(operator).await?, operator.revoked_identities().await?);
+    rows.iter_mut().for_each(|row| row.revoked = revoked.contains(&row.name));
+    Ok(rows)
 }

@@ -1,6 +1,6 @@
 //! Sends a task as any A2A client would, by way of the `a2a` backend.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use domain::abilities::Files;
 use domain::config::{BackendConfig, is_loopback};
 use domain::output::Assembly;
@@ -103,8 +103,16 @@ impl Destination {
             Server::at_least_one(database).await?;
         }
         let scope = agent.map(|agent| format!("agents/{agent}/")).unwrap_or_default();
-        let (config, peer) =
-            (target.operator.config().await?, target.operator.peer_with_token(peer).await?);
+        let config = target.operator.config().await?;
+        let peer = target.operator.peer_with_token(peer).await.map_err(|error| {
+            match config.issuers.is_empty() {
+                true => anyhow!(error),
+                false => anyhow!(
+                    "{error}. To send with a JWT: A2A_TOKEN=… a2a-gateway send --url {}a2a/v1 TEXT",
+                    target.own_url()
+                ),
+            }
+        })?;
         ensure!(config.enabled, "the config says `enabled: false`, so every call is refused");
         let reachable = config.reachable(&peer);
         if let Some(agent) = agent.filter(|agent| !reachable.contains(agent)) {

@@ -22,7 +22,15 @@ pub(super) fn resolve(
     settings: &AgentEntry,
     resolver: &mut Resolver<'_>,
 ) -> Result<()> {
-    let (Some(auth), Some(url)) = (&settings.auth, agent.backend.url()) else { return Ok(()) };
+    let Some(url) = agent.backend.url() else { return Ok(()) };
+    let Some(auth) = &settings.auth else {
+        let is_bare = agent.key.is_none() && agent.headers.is_none();
+        ensure!(
+            !(is_bare && agentcore_runtime(url).is_some() && region_in(url).is_some()),
+            r#"auth: AgentCore takes no call without it; add auth: {{ aws: "bedrock-agentcore" }}"#
+        );
+        return Ok(());
+    };
     let mut headers = settings.headers.iter().flatten();
     ensure!(
         agent.key.is_none() && !headers.any(|(name, _)| name.eq_ignore_ascii_case("authorization")),

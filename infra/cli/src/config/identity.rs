@@ -15,12 +15,9 @@ use super::file::{AudienceEntry, ConfigFile, IdentityEntry, IssuerEntry};
 use super::resolver::Resolver;
 
 /// The claims that say nothing of who holds a token, since an issuer's tokens have them alike.
-const COMMON_CLAIMS: [&str; 16] = [
+const COMMON_CLAIMS: [&str; 13] = [
     "iss",
     "aud",
-    "exp",
-    "nbf",
-    "iat",
     "typ",
     "ver",
     "version",
@@ -103,6 +100,10 @@ fn issuer(entry: &IssuerEntry, resolver: &Resolver<'_>) -> Result<Issuer> {
         audiences.iter().all(|it| !it.is_empty() && it != "*" && it != "false"),
         "audience: give the exact `aud`, or false without quotes"
     );
+    ensure!(
+        audiences.iter().all(|it| !it.ends_with("/.default")),
+        "audience: this is a scope, which goes in `scopes`; give the `aud` of the tokens"
+    );
     let scopes: BTreeSet<_> =
         entry.scopes.iter().flat_map(|it| it.split_whitespace()).map(str::to_owned).collect();
     ensure!(scopes.iter().all(|scope| scope.is_ascii()), "scopes: a scope is in ASCII");
@@ -177,6 +178,10 @@ fn check_values(claims: &Claims, place: &str) -> Result<()> {
             Value::Array(_) => bail!(
                 "{place}.{name}: give one value, which a token's list must contain; for another client, add another peer"
             ),
+            Value::Number(number) if !number.is_i64() => bail!("{place}.{name}: put it in quotes"),
+            _ if matches!(name.as_str(), "exp" | "nbf" | "iat" | "jti") => {
+                bail!("{place}.{name}: each token has another; leave it out")
+            }
             _ if value.is_null() || value == "" => bail!("{place}.{name}: it is empty"),
             _ if value.as_str().is_some_and(|it| it.ends_with('*') && name != "scope") => {
                 bail!("{place}.{name}: there are no patterns; give the exact value")
@@ -194,7 +199,7 @@ fn is_common((name, value): (&String, &Value)) -> bool {
         // Keycloak's defaults.
         ("realm_access" | "resource_access", Some(nested)) => nested.iter().all(is_common),
         ("account", Some(_)) => true,
-        ("roles", _) => {
+        ("roles" | "realm_access.roles", _) => {
             words().all(|it| COMMON_VALUES.contains(&it) || it.starts_with("default-roles-"))
         }
         (name, _) if SPACE_SEPARATED.contains(&name) => {

@@ -42,12 +42,19 @@ impl Resolver<'_> {
     /// The certificates of a `caFile` and nothing else of it, since it may hold a private key too.
     pub(super) fn certificates(&self, file: Option<&str>) -> Result<Option<String>> {
         let read = |path: &Path| {
-            let text = super::text::read(path)?;
+            let bytes =
+                std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+            let text = encoding_rs::UTF_8.decode(&bytes).0;
             let all =
                 CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>();
             let all = all.ok().filter(|all| !all.is_empty());
             let mut pem = String::new();
-            for certificate in all.with_context(|| format!("{} has none", path.display()))? {
+            for certificate in all.with_context(|| {
+                format!(
+                    "{} has none; `openssl x509 -inform der` converts a binary one",
+                    path.display()
+                )
+            })? {
                 let encoded = STANDARD.encode(&certificate);
                 pem +=
                     &format!("-----BEGIN CERTIFICATE-----\n{encoded}\n-----END CERTIFICATE-----\n");

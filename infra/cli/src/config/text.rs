@@ -61,7 +61,8 @@ pub(super) fn explain(error: &serde_json::Error) -> String {
         "u64" => "a whole number, 0 or more, without quotes",
         "a boolean" => "true or false, without quotes",
         "a sequence" => "a list, in [ ]",
-        "a map" => "an object, in { }",
+        "string or map" => "a name, in quotes",
+        other if other == "a map" || other.starts_with("struct ") => "an object, in { }",
         other => other,
     };
     format!("expected {expected}")

@@ -79,6 +79,7 @@ pub(crate) async fn run(args: &TargetArgs, options: &Dev) -> Result<()> {
             folder.display()
         ));
     }
+    warn_of_moved_cards(&target).await?;
     greet(&target).await?;
 
     let delete_expired = async {
@@ -173,6 +174,19 @@ fn write_functions_env(folder: &Path, access: &DevAccess) -> Result<()> {
         secrets.display()
     );
     Ok(SecretsFile::write_private(&folder.join("functions.env"), variables.as_bytes())?)
+}
+
+/// A signed card keeps the URL of the start at which it was applied.
+async fn warn_of_moved_cards(target: &Target) -> Result<()> {
+    let (operator, config) = (&target.operator, target.operator.config().await?);
+    let scope = domain::Scope { tenant: operator.tenant.clone(), agent: None };
+    if config.sign_cards
+        && let Some(card) = operator.engine.public_card(&scope, "").await?
+        && !card.contains(&format!("\"{}a2a/v1\"", target.base_url(&config)))
+    {
+        terminal::note("warning: the signed cards name another address; apply the config again.");
+    }
+    Ok(())
 }
 
 async fn greet(target: &Target) -> Result<()> {

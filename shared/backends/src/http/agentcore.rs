@@ -18,9 +18,9 @@ pub(super) fn read(refusal: ErrorReply) -> Result<ErrorReply, RunEvent> {
     let event = match refusal.status {
         // The session is starting or stopping, and the agent has not seen the request.
         409 => return Err(RunEvent::Busy(Some(Duration::from_secs(1)), refusal.cause)),
-        400 => RunEvent::failed("AgentCore refused the request (HTTP 400)."),
+        400 => RunEvent::failed("AgentCore refused the request."),
         404 => RunEvent::failed("AgentCore has no such runtime or endpoint."),
-        424 => RunEvent::lost("The agent failed inside AgentCore (HTTP 424)."),
+        424 => RunEvent::lost("The agent failed inside AgentCore."),
         _ => return Ok(refusal),
     };
     Err(event.because(refusal.cause))

@@ -207,7 +207,7 @@ pub(crate) async fn probe(request: Request) -> Result<Vec<u8>, Failure> {
         Err(_) => return Err("it does not answer".into()),
     };
     let advice = match refusal.status {
-        401 | 403 => "it refuses the key",
+        401 | 403 => "it refuses the key or token",
         300..=399 => "it redirects; use the final URL",
         404 | 405 => "check the URL",
         _ => "it refuses the request",

@@ -149,7 +149,13 @@ impl KeyCheck<'_> {
         if keys.is_due(now) && now >= looks.asked + FETCH_GAP && self.judge().0 != KeyNeed::Nothing
         {
             looks.asked = now;
-            engine.wake(Job::FetchKeys { tenant: tenant.clone(), issuer: name.clone() }).await;
+            engine
+                .wake(Job::FetchKeys {
+                    tenant: tenant.clone(),
+                    issuer: name.clone(),
+                    forced: false,
+                })
+                .await;
         }
         Ok(looks.asked.max(keys.began))
     }

@@ -31,7 +31,8 @@ pub struct AuthenticatedPeer {
 pub(crate) type Judged<T> = Result<Result<T, TokenRefusal>, ServiceError>;
 
 pub(crate) fn refusal() -> Error {
-    ErrorKind::Unauthenticated.because("Send a peer's token as `Authorization: Bearer …`")
+    ErrorKind::Unauthenticated
+        .because("The token is missing or not accepted; send one as `Authorization: Bearer …`")
 }
 
 impl AuthenticatedPeer {

@@ -82,6 +82,12 @@ impl Operator {
         match token {
             TokenChange::Keep => {}
             TokenChange::Set(token) | TokenChange::Issue(token) => {
+                if self.are_jwts_revoked(peer).await? {
+                    let name = &peer.name;
+                    self.progress.warn(&format!(
+                        "Peer {name} was revoked; its new token lets its JWTs in too."
+                    ));
+                }
                 self.put_secret(&peer.name, &PeerSecret::only(token.clone())).await?
             }
             TokenChange::Remove => self.remove_token(peer).await?,
@@ -90,16 +96,13 @@ impl Operator {
     }
 
     /// A peer with only an identity is let in unless its secret says revoked, so such a secret stays.
-    async fn remove_token(&self, Peer { name, settings, .. }: &Peer) -> Result<(), ServiceError> {
-        let secret = token_secret(&self.tenant, name);
-        if settings.inbound
-            && let Some(value) = self.engine.ports.secrets.get(&secret).await?
-            && PeerSecret::parse(&value).token.is_none()
-        {
+    async fn remove_token(&self, peer: &Peer) -> Result<(), ServiceError> {
+        let name = &peer.name;
+        if self.are_jwts_revoked(peer).await? {
             let advice = format!("`a2a-gateway peer restore {name}` lets its JWTs in");
             self.progress.warn(&format!("Peer {name} stays revoked; {advice}."));
             return Ok(());
         }
-        self.secrets.delete(&secret).await
+        self.secrets.delete(&token_secret(&self.tenant, name)).await
     }
 }

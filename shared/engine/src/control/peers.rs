@@ -1,12 +1,13 @@
 //! Peers and their tokens.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use domain::config::Peer;
 use domain::token::{PeerSecret, Token};
 use domain::{PeerName, Tenant};
 
-use super::{ControlError, Operator, refuse};
+use super::{ControlError, Operator, refuse, several_at_once};
 use crate::ports::{key_secret, token_secret};
 use crate::{Engine, ServiceError};
 
@@ -62,9 +63,7 @@ impl Operator {
         match peer.filter(|peer| peer.settings.inbound) {
             Some(peer) if peer.settings.has_token() => Ok(peer),
             Some(Peer { name, .. }) => refuse(format!(
-                "peer {name} has an identity and no static token, so only its issuer can give it one; \
-                 send with that as `A2A_TOKEN=… a2a-gateway send --url …`, or end a revocation with \
-                 `a2a-gateway peer restore {name}`"
+                "peer {name} has an identity and no static token; only its issuer can give it one"
             )),
             None => refuse("no peer may call in; add one under `peers` and run `apply`".to_owned()),
         }
@@ -100,7 +99,11 @@ impl Operator {
         peer: &PeerName,
         old: OldTokens,
     ) -> Result<PeerSecret, ControlError> {
-        self.peer_with_token(Some(peer)).await?;
+        if !self.inbound_peer(peer).await?.settings.has_token() {
+            return refuse(format!(
+                "peer {peer} has an identity and no static token; to end a revocation, use `a2a-gateway peer restore {peer}`"
+            ));
+        }
         let secret = match old {
             OldTokens::End => PeerSecret::only(self.engine.issue_token(peer)),
             OldTokens::Overlap => {
@@ -125,6 +128,22 @@ impl Operator {
             ));
         }
         Ok(self.secrets.delete(&token_secret(&self.tenant, peer)).await?)
+    }
+
+    /// Whether the peer has an identity, and `revoke` has locked that out.
+    pub(super) async fn are_jwts_revoked(&self, peer: &Peer) -> Result<bool, ServiceError> {
+        if peer.settings.identity.is_none() {
+            return Ok(false);
+        }
+        let value = self.engine.ports.secrets.get(&token_secret(&self.tenant, &peer.name)).await?;
+        Ok(value.is_some_and(|value| PeerSecret::parse(&value).token.is_none()))
+    }
+
+    /// The peers whose JWTs are revoked. It reads the secret of each peer with an identity.
+    pub async fn revoked_identities(&self) -> Result<BTreeSet<PeerName>, ServiceError> {
+        let peers = self.peers().await?;
+        let revoked = several_at_once(peers.iter().map(|peer| self.are_jwts_revoked(peer))).await?;
+        Ok(peers.into_iter().zip(revoked).filter(|it| it.1).map(|it| it.0.name).collect())
     }
 
     /// A peer's secret. A missing one reads as revoked.

@@ -40,7 +40,7 @@ pub struct Plan {
     pub config: TenantConfig,
     /// One line for each change, as in `+ peer buyer`.
     pub changes: Vec<String>,
-    /// The peers and agents that it removes, as in `peer buyer`.
+    /// What it removes for good, as in `peer buyer`.
     pub removals: Vec<String>,
     /// The agents that it removes or moves. Their tasks that have not started fail.
     pub replaced: Vec<AgentId>,
@@ -137,7 +137,15 @@ impl Operator {
         several_at_once(peers.iter().map(|it| self.ensure_unshared(it, &keeping_tokens))).await?;
 
         let mut removals: Vec<_> = existing.keys().map(|name| format!("peer {name}")).collect();
+        let loses_token =
+            |it: &&PeerChange| matches!(it.token, TokenChange::Remove) && it.peer.settings.inbound;
+        let losing = peers.iter().filter(loses_token).map(|it| &it.peer.name);
+        removals.extend(losing.map(|name| format!("the static token of peer {name}")));
         changes.extend(removals.iter().map(|peer| format!("- {peer}")));
+        // An apply was cut short after it had removed a peer.
+        if changes.is_empty() && before.issuers != config.issuers {
+            changes.push("~ settings: issuers".to_owned());
+        }
         let gone = before.agents.keys().filter(|id| !config.agents.contains_key(id));
         removals.extend(gone.map(|id| format!("agent {id}")));
         removals.extend(cards.end_signing().then(|| "the keys that sign its cards".to_owned()));
@@ -235,8 +243,12 @@ fn retire_agents(
 }
 
 fn config_changes(before: Option<&TenantConfig>, after: &TenantConfig) -> Vec<String> {
+    // What follows from the peers is left to their lines.
     let settings = |config: &TenantConfig| {
-        json!(TenantConfig { revision: 0, agents: BTreeMap::new(), ..config.clone() })
+        let mut issuers = config.issuers.clone();
+        issuers.values_mut().for_each(|issuer| issuer.peers.clear());
+        let (revision, takes_only_jwts, agents) = Default::default();
+        json!(TenantConfig { revision, takes_only_jwts, agents, issuers, ..config.clone() })
     };
     let agent = |config: Option<&TenantConfig>, id| {
         Some(json!(Agent { since: 0, ..config?.agents.get(id)?.clone() }))

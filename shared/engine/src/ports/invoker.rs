@@ -36,8 +36,8 @@ pub enum Job {
     Deliver(TaskKey),
     /// Check that an agent's backend can be reached, for `doctor`.
     Probe { tenant: Tenant, agent: AgentId },
-    /// Fetch and store an issuer's keys, unless that was done just now.
-    FetchKeys { tenant: Tenant, issuer: IssuerName },
+    /// Fetch and store an issuer's keys. If that was done just now, only `doctor` has it `forced`.
+    FetchKeys { tenant: Tenant, issuer: IssuerName, forced: bool },
 }
 
 /// What the sender of a new task's job knows, which saves the worker two reads.

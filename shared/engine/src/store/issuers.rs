@@ -41,16 +41,19 @@ impl Issuers {
         }
     }
 
-    /// Stores them, unless they have been written since they were `read`.
+    /// Stores them, and returns that write, unless they have been written since they were `read`.
     pub(crate) async fn put(
         &self,
         (tenant, issuer): (&Tenant, &Url),
         copy: &IssuerKeys,
         read: Option<WriteId>,
-    ) -> Result<WriteId, ServiceError> {
+    ) -> Result<Option<WriteId>, ServiceError> {
         let (write, expires) = (self.0.write_id(), Some(copy.began + 2 * TRUSTED_FOR));
         let item =
             Item::new(keys::issuer_keys(tenant, issuer), write, &Body(copy.clone()), expires);
-        self.0.table.write(vec![Write::put(item, read.into())]).await.map(|()| write)
+        match self.0.table.write(vec![Write::put(item, read.into())]).await {
+            Err(ServiceError::Conflict) => Ok(None),
+            outcome => outcome.map(|()| Some(write)),
+        }
     }
 }

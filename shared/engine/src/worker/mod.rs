@@ -57,7 +57,7 @@ impl Worker {
                 tracing::info_span!("job", request, tenant = %task.tenant, task = %task.id, peer = Empty)
             }
             Job::Probe { tenant, .. } => tracing::info_span!("probe", request, %tenant),
-            Job::FetchKeys { tenant, issuer } => {
+            Job::FetchKeys { tenant, issuer, .. } => {
                 tracing::info_span!("keys", request, %tenant, %issuer)
             }
         };
@@ -74,8 +74,8 @@ impl Worker {
                 Job::Probe { tenant, agent } => {
                     return Box::pin(self.probe(&tenant, &agent)).await;
                 }
-                Job::FetchKeys { tenant, issuer } => {
-                    return Box::pin(self.fetch_keys(&tenant, &issuer)).await;
+                Job::FetchKeys { tenant, issuer, forced } => {
+                    return Box::pin(self.fetch_keys(&tenant, &issuer, forced)).await;
                 }
             }
             Ok(None)

@@ -151,6 +151,9 @@ impl Doctor<'_> {
     async fn backend(&self, agent: &AgentId) -> Result<String> {
         let job = Job::Probe { tenant: self.target.operator.tenant.clone(), agent: agent.clone() };
         match self.target.ask_worker(&job).await?.problem {
+            Some(problem) if problem.starts_with(backends::UNTRUSTED_CERTIFICATE) => {
+                bail!("{problem} For a private CA or a self-signed certificate, set caFile.")
+            }
             Some(problem) => bail!(problem),
             None => Ok("the worker reaches it".to_owned()),
         }
@@ -158,7 +161,12 @@ impl Doctor<'_> {
 
     async fn issuer(&self, issuer: &IssuerName) -> Result<String> {
         let (tenant, issuer) = (self.target.operator.tenant.clone(), issuer.clone());
-        match self.target.ask_worker(&Job::FetchKeys { tenant, issuer }).await?.problem {
+        match self
+            .target
+            .ask_worker(&Job::FetchKeys { tenant, issuer, forced: true })
+            .await?
+            .problem
+        {
             Some(problem) => bail!(problem),
             None => Ok("the worker gets its keys".to_owned()),
         }
