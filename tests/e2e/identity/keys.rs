@@ -86,7 +86,7 @@ async fn keys_outlast_their_issuers_outage_for_six_hours_and_then_its_peers_get_
 #[tokio::test]
 async fn calls_that_wait_for_an_issuer_that_hangs_get_503() {
     let (issuer, gateway) = shop().await;
-    let asked = std::mem::replace(&mut *issuer.state(), Default::default()).paths.len();
+    let asked = std::mem::take(&mut issuer.state().paths).len();
     assert_eq!(asked, 1, "only apply has asked");
     issuer.state().hangs = true;
     let waiting = (0..6).map(|n| {

@@ -153,7 +153,7 @@ impl TokenSource {
             let other = self.ask(!*wants_form).await?;
             *wants_form ^= other.is_ok();
             // Of two refusals, the one that got past the client's secret says what is wrong.
-            if other.is_ok() || reply.as_ref().is_err_and(|it| blames_client(it)) {
+            if other.is_ok() || reply.as_ref().is_err_and(blames_client) {
                 reply = other;
             }
         }
