@@ -1,4 +1,4 @@
-.PHONY: run test test-postgres interop interop-quick lint watch deploy bench simulate soak fuzz upgrade
+.PHONY: run test test-postgres interop interop-quick quick-tools lint watch deploy bench simulate soak fuzz upgrade
 
 INSTALL := tests/interop/install.sh
 POSTGRES := tests/postgres.sh
@@ -33,8 +33,10 @@ interop: debug
 	$(PYTEST) --ignore tests/interop/test_soak.py --ignore $(NEEDS_REGISTRY)
 	.tools/runner/bin/pytest $(NEEDS_REGISTRY)
 
-interop-quick: debug
+quick-tools:
 	$(INSTALL) $(QUICK_TOOLS)
+
+interop-quick: debug quick-tools
 	$(POSTGRES) install
 	$(PYTEST) -m 'not slow'
 

@@ -28,6 +28,7 @@ from harness.process import BIN, ROOT, environment
 from harness.template import arn, sam_settings
 
 STACK = "trial"
+MODEL = "arn:aws:bedrock:*::foundation-model/m-1:0"
 AGENTS = ",".join(arn("lambda", f"function:{name}") for name in ["one", "two"])
 DEPLOY = ROOT / "infra" / "deploy.sh"
 
@@ -43,7 +44,7 @@ class Deployed:
             AWS_ENDPOINT_URL=self.endpoint,
             STACK=STACK,
             CONFIG=str(self.folder / "gateway.json5"),
-            PARAMETERS=f"LogRetentionDays=7 AgentFunctionArns={AGENTS}",
+            PARAMETERS=f"LogRetentionDays=7 AgentFunctionArns={AGENTS} AgentResourceArns={MODEL}",
             A2A_GATEWAY=str(BIN / "a2a-gateway"),
             **sam_settings(self.folder / "sam"),
             **build_settings(),
@@ -132,6 +133,7 @@ def test_parameters_reach_the_stack(stack):
     functions = client("lambda", stack.endpoint)
     worker = functions.get_function_configuration(FunctionName=f"{STACK}-worker")
     assert worker["Environment"]["Variables"]["A2A_GATEWAY_AGENT_FUNCTIONS"] == AGENTS
+    assert worker["Environment"]["Variables"]["A2A_GATEWAY_AGENT_RESOURCES"] == MODEL
 
 
 @pytest.mark.slow

@@ -139,3 +139,24 @@ fn service_url(arn: &Url) -> Result<Url> {
         _ => bail!("expected a URL, or arn:aws:bedrock-agentcore:REGION:ACCOUNT:runtime/ID"),
     }
 }
+
+#[test]
+fn only_a_call_that_the_role_clearly_may_not_make_is_refused() {
+    let runtime = "arn:aws:bedrock-agentcore:us-east-1:1:runtime/quotes";
+    let url = with_runtime_escaped(runtime.parse().unwrap()).unwrap();
+    for (listed, is_allowed) in [
+        (format!("arn:aws:bedrock:*::foundation-model/m, {runtime}"), true),
+        (runtime.replace("quotes", "*"), true),
+        (runtime.replace("quotes", "other"), false),
+        ("arn:aws:bedrock:*::foundation-model/*".to_owned(), false),
+        (String::new(), false),
+    ] {
+        let environment = [("A2A_GATEWAY_AGENT_RESOURCES".to_owned(), listed.clone())].into();
+        let deployment = Deployment { environment, ..Deployment::default() };
+        assert_eq!(
+            check_role("bedrock-agentcore", &url, &deployment).is_ok(),
+            is_allowed,
+            "{listed}"
+        );
+    }
+}
