@@ -23,7 +23,7 @@ NO_ISSUER, STATIC, JWT, CROWDED = "no issuer", "static token", "JWT", "JWT, 1,00
 
 def with_issuer(config: dict[str, Any], provider: Provider, others: int = 0) -> dict[str, Any]:
     peers = {f"other{n}": provider.peer(f"client-{n:030}") for n in range(others)}
-    peers["company"] = config["peers"]["bench"] | provider.peer("buyer")
+    peers["company"] = provider.peer("buyer")
     return config | {"issuers": provider.issuers(), "peers": config["peers"] | peers}
 
 

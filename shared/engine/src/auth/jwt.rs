@@ -11,7 +11,7 @@ use domain::config::TenantConfig;
 use domain::identity::{Issuer, TokenRefusal, VerifiedJwt};
 use domain::issuer_keys::{FETCH_GAP, IssuerKeys, KeyNeed};
 use domain::token::Token;
-use domain::{IssuerName, Owner, Tenant, Time};
+use domain::{IssuerName, Owner, PeerName, Tenant, Time};
 use tokio::sync::Mutex;
 use url::Url;
 
@@ -32,6 +32,8 @@ pub(crate) struct KnownIssuers {
     keys: Cache<(Tenant, Url), Arc<IssuerKeys>>,
     /// Locked while the store is looked at, so that calls which arrive together share one wait.
     looks: Cache<(Tenant, Url), Arc<Mutex<Looks>>>,
+    /// The peer that a token's digest fits in a revision of the config, which saves trying each.
+    peers: Cache<(Tenant, u64, String), PeerName>,
 }
 
 #[derive(Default)]
@@ -57,17 +59,26 @@ impl Engine {
 
     pub(super) async fn find_by_jwt(
         &self,
-        tenant: &Tenant,
+        (tenant, revision): (&Tenant, u64),
         (name, issuer): NamedIssuer<'_>,
         token: &Token,
     ) -> Judged<Found> {
+        let (peers, id) = (&self.known_issuers.peers, (tenant.clone(), revision, token.digest()));
+        let with_peer = |jwt| match peers.get(&id) {
+            Some(peer) => Ok((peer, jwt)),
+            None => {
+                let peer = issuer.peer_of(&jwt)?;
+                peers.insert(id, peer.clone());
+                Ok((peer.clone(), jwt))
+            }
+        };
         let verified = KeyCheck { engine: self, tenant, name, issuer, token }.run().await?;
-        let (peer, jwt) = match verified.and_then(|jwt| Ok((issuer.peer_of(&jwt)?, jwt))) {
+        let (peer, jwt) = match verified.and_then(with_peer) {
             Ok(matched) => matched,
             Err(why) => return Ok(Err(why)),
         };
         let (subject, proof) = (Some(issuer.subject_id(&jwt)), Proof::Jwt(name.clone(), jwt));
-        let found = self.check_proof(tenant, peer, &proof).await?.map(|record| Found {
+        let found = self.check_proof(tenant, &peer, &proof).await?.map(|record| Found {
             owner: Owner { subject, ..record.owner(tenant) },
             record,
             proof,

@@ -102,7 +102,9 @@ impl Engine {
             Presented::ApiKey(_) => None,
         };
         let found = match issuer {
-            Some(issuer) => Box::pin(self.find_by_jwt(tenant, issuer, token.token())).await?,
+            Some(issuer) => {
+                Box::pin(self.find_by_jwt((tenant, config.revision), issuer, token.token())).await?
+            }
             None => self.find_by_secret(tenant, token.token()).await?,
         };
         let Found { record, owner, proof } = match found {
