@@ -319,7 +319,7 @@ impl Peer {
         let method = ["GetTask", "CancelTask", "SubscribeToTask"][self.world.pick(3)];
         for (_, reply) in stranger.call(agent, method, query, None).await {
             let hidden = matches!(reply["error"]["code"].as_i64(), Some(-32001 | -32603))
-                || reply["error"]["message"].as_str().is_some_and(|it| it.contains("peer's token"));
+                || reply["error"]["data"][0]["reason"] == "UNAUTHENTICATED";
             self.world.state().require(hidden, || format!("a stranger's {method} got {reply}"));
         }
         for (_, reply) in stranger.call(agent, "ListTasks", &json!({}), None).await {
