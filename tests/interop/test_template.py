@@ -58,7 +58,7 @@ def test_cards_are_buffered():
     paths = Stack().properties("Api")["Body"]["paths"]
     for scope in SCOPES:
         methods = paths[scope + "/.well-known/{file}"]
-        assert set(methods) == {"get", "head"}
+        assert set(methods) == {"get", "head", "options"}
         for method in methods.values():
             integration = method["x-amazon-apigateway-integration"]
             assert "responseTransferMode" not in integration
