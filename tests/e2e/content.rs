@@ -101,7 +101,7 @@ async fn the_largest_output_is_readable_whole_but_not_in_a_batch() {
     let task = ann.to("hermes").send("bytes 4194304", json!({})).await;
     assert_eq!(state(&task), "COMPLETED");
     assert!(answer(&ann.get(&task).await) == "é".repeat(2 << 20));
-    assert!(gateway.peak_memory().await < 128);
+    gateway.assert_fits_in_128_mib().await;
 
     let (_, replies) =
         ann.exchange(json!([call("GetTask", id_of(&task)), call("GetTask", id_of(&small))])).await;

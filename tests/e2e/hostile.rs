@@ -45,7 +45,7 @@ async fn hostile_requests_are_refused_within_a_functions_memory() {
         ann.post(b"\xff\xfe{".to_vec()).await.json::<serde_json::Value>().await.unwrap()["error"]["code"],
         -32700
     );
-    assert!(gateway.peak_memory().await < 128);
+    gateway.assert_fits_in_128_mib().await;
     assert!(gateway.stored("task/").await.is_empty());
 }
 
@@ -66,7 +66,7 @@ async fn a_backend_that_never_ends_fails_its_task_and_is_stopped() {
         gateway.mock.run_is(3 * index + 1, "stopped").await;
         assert_eq!(state(&ann.to(agent).send("empty", json!({})).await), "FAILED");
     }
-    assert!(gateway.peak_memory().await < 128);
+    gateway.assert_fits_in_128_mib().await;
 }
 
 #[tokio::test]

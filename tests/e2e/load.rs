@@ -101,7 +101,7 @@ async fn metadata_and_lists_count_toward_a_tasks_limit() {
         );
     }
     assert_eq!(statuses, [[200; 12].as_slice(), &[413; 2]].concat());
-    assert!(gateway.peak_memory().await < 128);
+    gateway.assert_fits_in_128_mib().await;
 }
 
 #[tokio::test]

@@ -286,8 +286,8 @@ impl Gateway {
         (sum("readUnits"), sum("writeUnits"), result)
     }
 
-    /// The most memory that any instance has had, in MiB.
-    pub(crate) async fn peak_memory(&self) -> u64 {
+    /// Fails if any instance or server has had more memory than the smallest function has.
+    pub(crate) async fn assert_fits_in_128_mib(&self) {
         let peak = |pid: u64| {
             let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
             status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()
@@ -302,7 +302,8 @@ impl Gateway {
             self.record("invocations").await.iter().all(|it| it["ok"] == true),
             "an instance has died"
         );
-        pids.into_iter().map(|it| peak(it).expect("it is alive")).max().expect("one is alive")
-            / 1024
+        let peaks = pids.into_iter().map(|it| peak(it).expect("it is alive") / 1024);
+        let highest = peaks.max().expect("one is alive");
+        assert!(highest < 128, "a process has had {highest} MiB");
     }
 }

@@ -116,6 +116,8 @@ impl Servers {
             let mut serve = cli(&self.folder);
             on_database(&mut serve, &self.database_url)
                 .env("AWS_ENDPOINT_URL", &self.aws)
+                // By default freed memory stays for a second, so a faster machine has a higher peak.
+                .env("MIMALLOC_PURGE_DELAY", "0")
                 .env("A2A_GATEWAY_TOPIC_ARN", "arn:aws:sns:us-east-1:000000000000:test")
                 .args(["serve", "--url", &self.url]);
             new.push(Server::start(&mut serve, self.folder.join("log")).await);
