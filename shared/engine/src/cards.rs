@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use domain::config::TenantConfig;
 use domain::{Scope, card};
 
 use crate::config::Reading;
@@ -19,27 +20,26 @@ impl Engine {
         if !config.sign_cards {
             return Ok(card::public(&config, scope, origin).map(|card| card.to_string().into()));
         }
-        if scope.agent.as_ref().is_some_and(|id| !config.expose_agents.contains(id)) {
-            return Ok(None);
-        }
-        self.signed(scope, Document::Card(scope.agent.clone()), config.revision).await
+        self.signed(scope, Document::Card(scope.agent.clone()), &config).await
     }
 
     /// The tenant's JWKS, if it signs its cards. It is the same in each scope that has a card.
     pub async fn card_keys(&self, scope: &Scope) -> Result<Option<Arc<str>>, ServiceError> {
-        let config = self.enabled_config(&scope.tenant).await?.filter(|config| {
-            config.sign_cards && scope.agent.iter().all(|id| config.expose_agents.contains(id))
-        });
-        let Some(config) = config else { return Ok(None) };
-        self.signed(scope, Document::Keys, config.revision).await
+        let config = self.enabled_config(&scope.tenant).await?;
+        let Some(config) = config.filter(|it| it.sign_cards) else { return Ok(None) };
+        self.signed(scope, Document::Keys, &config).await
     }
 
     async fn signed(
         &self,
-        Scope { tenant, .. }: &Scope,
+        Scope { tenant, agent }: &Scope,
         document: Document,
-        revision: u64,
+        config: &TenantConfig,
     ) -> Result<Option<Arc<str>>, ServiceError> {
+        if agent.as_ref().is_some_and(|id| !config.expose_agents.contains(id)) {
+            return Ok(None);
+        }
+        let revision = config.revision;
         let (id, at) = ((tenant.clone(), document), self.now());
         let cached = self.signed_documents.get(&id);
         if let Some(text) = cached.and_then(|it| it.usable(Freshness::AtLeast(revision), at)) {

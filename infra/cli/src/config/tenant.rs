@@ -52,10 +52,8 @@ pub(super) fn resolve(
             .insert(id.clone(), resolved.map_err(|error| anyhow!("agents.{id}.{error:#}"))?);
     }
     config.push = peers.values().any(|peer| !peer.settings.webhooks.is_empty());
-    config.takes_only_jwts = !config.issuers.is_empty()
-        && peers.values().all(|it| {
-            !it.settings.inbound || (it.settings.identity.is_some() && it.token.is_none())
-        });
+    config.takes_only_jwts =
+        !config.issuers.is_empty() && !peers.values().any(DesiredPeer::has_token);
     card::check_skills(&config)?;
 
     let (name, origin) =

@@ -6,7 +6,7 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::client::verify_server_name;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 use rustls_platform_verifier::Verifier;
 
 pub(super) fn trusting(pem: &str) -> Option<ClientConfig> {
@@ -38,8 +38,9 @@ impl ServerCertVerifier for AlsoSelfSigned {
     ) -> Result<ServerCertVerified, Error> {
         match self.usual.verify_server_cert(own, chain, name, ocsp, now) {
             // The dates are checked before this, and the name after it.
-            Err(error)
-                if self.given.contains(own) && error.to_string().contains("CaUsedAsEndEntity") =>
+            Err(Error::InvalidCertificate(CertificateError::Other(error)))
+                if self.given.contains(own)
+                    && error.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity) =>
             {
                 verify_server_name(&own.try_into()?, name).map(|()| ServerCertVerified::assertion())
             }

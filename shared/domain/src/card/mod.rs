@@ -61,7 +61,7 @@ fn card(
     });
     let modes = |of: fn(&Agent) -> Vec<&str>| {
         let usual = agents.is_empty().then_some("text/plain");
-        profile::distinct(agents.iter().flat_map(|(_, agent)| of(agent)).chain(usual))
+        distinct(agents.iter().flat_map(|(_, agent)| of(agent)).chain(usual))
     };
     let interface = |url: &str, binding: &str, version: &str| json!({ "url": url, "protocolBinding": binding, "protocolVersion": version });
     let mut interfaces =
@@ -122,4 +122,10 @@ fn remove(object: &mut Value, keys: &[&str]) {
     if let Some(fields) = object.as_object_mut() {
         fields.retain(|key, _| !keys.contains(&key.as_str()));
     }
+}
+
+/// In the order in which they first come.
+fn distinct<T: Ord + Clone>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut seen = std::collections::BTreeSet::new();
+    items.into_iter().filter(|item| seen.insert(item.clone())).collect()
 }

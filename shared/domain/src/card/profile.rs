@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+use super::distinct;
 use crate::AgentId;
 use crate::config::{Agent, TenantConfig, is_default};
 
@@ -96,10 +97,4 @@ impl TenantConfig {
         };
         self.agents.iter().find(has_it).map(|(id, _)| id)
     }
-}
-
-/// In the order in which they first come.
-pub(super) fn distinct<'a>(modes: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
-    let mut seen = std::collections::BTreeSet::new();
-    modes.filter(|mode| seen.insert(*mode)).collect()
 }

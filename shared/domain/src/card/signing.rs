@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use super::{remove, security, without_v03};
+use super::{distinct, remove, security, without_v03};
 
 /// The texts to sign, without repeats.
 pub fn payloads(card: &Value) -> Vec<String> {
@@ -17,10 +17,7 @@ pub fn payloads(card: &Value) -> Vec<String> {
     let python = canonical(pruned(with_requirements));
     let specification = canonical(v1);
     let python_v03 = ascii(&canonical(pruned(as_v03(card.clone()))));
-    let mut payloads = vec![javascript, python, specification, python_v03];
-    let mut seen = std::collections::BTreeSet::new();
-    payloads.retain(|payload| seen.insert(payload.clone()));
-    payloads
+    distinct([javascript, python, specification, python_v03])
 }
 
 /// This is RFC 8785's form too, since a card has no numbers and only ASCII keys.

@@ -35,6 +35,13 @@ pub struct DesiredPeer {
     pub token: Option<Token>,
 }
 
+impl DesiredPeer {
+    /// Whether it will have a static token.
+    pub fn has_token(&self) -> bool {
+        self.settings.inbound && (self.token.is_some() || self.settings.identity.is_none())
+    }
+}
+
 /// What [`Operator::apply`] would change.
 pub struct Plan {
     pub config: TenantConfig,
@@ -191,15 +198,11 @@ impl Operator {
 
     /// Only a `token` that differs from the last one applied replaces the secret, so applying the
     /// same file again never undoes a rotation or a revocation.
-    fn peer_change(
-        &self,
-        name: PeerName,
-        DesiredPeer { mut settings, token }: DesiredPeer,
-        old: Option<&Peer>,
-    ) -> PeerChange {
+    fn peer_change(&self, name: PeerName, desired: DesiredPeer, old: Option<&Peer>) -> PeerChange {
         let was_inbound = old.is_some_and(|old| old.settings.inbound);
         let had_token = old.is_some_and(|old| old.settings.has_token());
-        let has_token = settings.inbound && (token.is_some() || settings.identity.is_none());
+        let has_token = desired.has_token();
+        let DesiredPeer { mut settings, token } = desired;
         let last_applied =
             old.filter(|_| had_token).and_then(|old| old.settings.applied_token.clone());
         settings.revision = old.map_or(0, |old| old.settings.revision);
