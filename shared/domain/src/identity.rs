@@ -56,6 +56,8 @@ pub enum TokenRefusal {
     Unknown,
     #[error("it is not a well-formed JWT")]
     Malformed,
+    #[error("it came as `X-API-Key`, which takes only static tokens")]
+    SentAsApiKey,
     #[error("it is not signed with RS256, PS256, ES256 or ES384")]
     Algorithm,
     #[error("its issuer does not publish the key that it names")]

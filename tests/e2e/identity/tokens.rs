@@ -199,6 +199,8 @@ async fn an_api_key_header_takes_static_tokens_only() {
             status
         );
     }
+    let is_logged = async || gateway.process.log().contains("it came as `X-API-Key`").then_some(());
+    eventually("the reason in the log", is_logged).await;
     let both = ann.with_header("x-api-key", "the-key-of-a-proxy-in-front");
     assert_eq!(both.knock().await, 200);
 }

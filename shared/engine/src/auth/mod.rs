@@ -110,7 +110,10 @@ impl Engine {
         let Found { record, owner, proof } = match found {
             Ok(found) => found,
             Err(TokenRefusal::Unknown) if token.token().looks_like_jwt() => {
-                return Ok(Err(TokenRefusal::Issuer));
+                return Ok(Err(match token {
+                    Presented::Bearer(_) => TokenRefusal::Issuer,
+                    Presented::ApiKey(_) => TokenRefusal::SentAsApiKey,
+                }));
             }
             Err(why) => return Ok(Err(why)),
         };
