@@ -1,5 +1,7 @@
 """Child processes and mock servers that stay on this machine and end with their test."""
 
+import errno
+import itertools
 import os
 import signal
 import socket
@@ -36,10 +38,21 @@ def environment(**extra: str) -> dict[str, str]:
     }
 
 
+# Below the range from which Linux gives ports to sockets that ask for none. Runs start apart.
+PORTS = itertools.islice(itertools.cycle(range(20_000, 32_000)), os.getpid() * 101 % 12_000, None)
+
+
 def free_port() -> int:
+    """A port that no other socket takes by chance before its server has started."""
+    port = next(PORTS)
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            return free_port()
+    return port
 
 
 def eventually(check: Callable[[], T | None], what: str, seconds: float = 120) -> T:
