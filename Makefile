@@ -81,8 +81,9 @@ upgrade: debug
 	OLD_BINARIES=$(CURDIR)/.tools/format-1/target/debug cargo test --locked --workspace --test e2e upgrade:: -- --ignored
 
 .PHONY: debug release
+# The tests turn on more features in shared crates. Built apart, the AWS SDKs would compile twice.
 debug:
-	cargo build --locked --workspace
+	cargo build --locked --workspace --bins --tests
 
 release:
 	cargo build --locked --workspace --release
