@@ -74,6 +74,17 @@ Parameters:
     AllowedPattern: ^(arn:[a-z-]+:lambda:.+:layer:.+:[0-9]+)?$
     ConstraintDescription: must be the ARN of a layer, with its version
     Description: A layer that puts the CaBundle under /opt.
+  OtlpEndpoint:
+    Type: String
+    Default: ""
+    AllowedPattern: ^(https?://.+)?$
+    ConstraintDescription: must be a URL that starts with https://
+    Description: A receiver of traces over OTLP/HTTP, without /v1/traces.
+  OtlpHeaders:
+    Type: String
+    Default: ""
+    NoEcho: true
+    Description: Headers for that receiver, as in api-key=KEY,other=VALUE.
 
 Rules:
   DomainNeedsCertificate:
@@ -97,6 +108,7 @@ Conditions:
   HasVpc: !Not [!Equals [!Join ["", !Ref SubnetIds], ""]]
   HasCaBundle: !Not [!Equals [!Ref CaBundle, ""]]
   HasCaLayer: !Not [!Equals [!Ref CaLayerArn, ""]]
+  HasTraces: !Not [!Equals [!Ref OtlpEndpoint, ""]]
 
 Globals:
   Function:
@@ -284,12 +296,16 @@ Resources:
       BuildProperties: {Binary: ingress}
     Properties:
       FunctionName: !Sub ${AWS::StackName}-ingress
-      Description: Serves the A2A endpoint
+      Description: Serves the A2A endpoint and approvers' links
       CodeUri: .
       MemorySize: 128
       Timeout: 900
       Role: !GetAtt IngressRole.Arn
       LoggingConfig: {LogGroup: !Ref IngressLogs}
+      Environment:
+        Variables:
+          OTEL_EXPORTER_OTLP_ENDPOINT: !If [HasTraces, !Ref OtlpEndpoint, !Ref AWS::NoValue]
+          OTEL_EXPORTER_OTLP_HEADERS: !If [HasTraces, !Ref OtlpHeaders, !Ref AWS::NoValue]
       # {proxy+}, because `tasks/{id}:cancel` is no valid resource name. SAM takes any other
       # transfer mode than RESPONSE_STREAM, even STREAM, to mean buffered.
       Events:
@@ -358,7 +374,7 @@ Resources:
                 Resource: !GetAtt Table.Arn
                 Condition:
                   ForAllValues:StringLike:
-                    dynamodb:LeadingKeys: [peers/*, retired/*, task/*, context/*, agent/*]
+                    dynamodb:LeadingKeys: [peers/*, retired/*, task/*, context/*, agent/*, usage/*]
               - Effect: Allow
                 Action: dynamodb:Query
                 Resource: !Sub ${Table.Arn}/index/list
@@ -368,7 +384,15 @@ Resources:
                 Resource: !GetAtt Table.Arn
                 Condition:
                   ForAllValues:StringLike:
-                    dynamodb:LeadingKeys: [tokens/*, task/*, context/*, agent/*, sent/*]
+                    dynamodb:LeadingKeys: [tokens/*, task/*, context/*, agent/*, sent/*, usage/*]
+              # The audit is only added to, in a transaction with the rest. A put could replace a
+              # record, but not without its random key, which no function may read.
+              - Effect: Allow
+                Action: dynamodb:PutItem
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringLike:
+                    dynamodb:LeadingKeys: [tokens/*, task/*, context/*, agent/*, sent/*, usage/*, audit/*]
               - Effect: Allow
                 Action: dynamodb:UpdateItem
                 Resource: !GetAtt Table.Arn
@@ -421,11 +445,13 @@ Resources:
       # The command line learns about the stack from these too.
       Environment:
         Variables:
-          A2A_GATEWAY_FORMAT: "4"
+          A2A_GATEWAY_FORMAT: "5"
           A2A_GATEWAY_TOPIC_ARN: !Ref Notices
           A2A_GATEWAY_KMS_KEY: !Ref KmsKeyArn
           A2A_GATEWAY_AGENT_FUNCTIONS: !Join [",", !Ref AgentFunctionArns]
           A2A_GATEWAY_AGENT_RESOURCES: !Join [",", !Ref AgentResourceArns]
+          OTEL_EXPORTER_OTLP_ENDPOINT: !If [HasTraces, !Ref OtlpEndpoint, !Ref AWS::NoValue]
+          OTEL_EXPORTER_OTLP_HEADERS: !If [HasTraces, !Ref OtlpHeaders, !Ref AWS::NoValue]
           A2A_GATEWAY_URL: !If
             - HasDomain
             - !Sub https://${DomainName}/
@@ -473,7 +499,13 @@ Resources:
                 Resource: !GetAtt Table.Arn
                 Condition:
                   ForAllValues:StringLike:
-                    dynamodb:LeadingKeys: [issuers/*, task/*, context/*, agent/*, history/*]
+                    dynamodb:LeadingKeys: [issuers/*, task/*, context/*, agent/*, history/*, usage/*]
+              - Effect: Allow
+                Action: dynamodb:PutItem
+                Resource: !GetAtt Table.Arn
+                Condition:
+                  ForAllValues:StringLike:
+                    dynamodb:LeadingKeys: [issuers/*, task/*, context/*, agent/*, history/*, usage/*, audit/*]
               - Effect: Allow
                 Action: secretsmanager:GetSecretValue
                 Resource: !Sub arn:${AWS::Partition}:secretsmanager:${AWS::Region}:${AWS::AccountId}:secret:${AWS::StackName}/*/keys/*
@@ -636,7 +668,7 @@ Resources:
                 Resource: !GetAtt Table.Arn
                 Condition:
                   ForAllValues:StringLike:
-                    dynamodb:LeadingKeys: [tokens/*]
+                    dynamodb:LeadingKeys: [tokens/*, audit/*]
               - Effect: Allow
                 Action:
                   - secretsmanager:DescribeSecret
@@ -778,7 +810,7 @@ Resources:
   WebhooksGivenUpAlarm:
     Type: AWS::CloudWatch::Alarm
     Properties:
-      AlarmDescription: A peer's webhook kept failing and was given up. See the worker's log.
+      AlarmDescription: A peer's webhook, or an approval's notice, kept failing and was given up. See the worker's log.
       Namespace: a2a-gateway
       MetricName: WebhooksGivenUp
       Dimensions: [{Name: Stack, Value: !Ref "AWS::StackName"}]

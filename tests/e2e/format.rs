@@ -224,7 +224,7 @@ async fn opens_whole(table: Arc<dyn Table>, recording: &Value) -> Engine {
         engine.fill(&mut opened, Need::Everything).await.unwrap();
         assert_eq!(opened.entries, log.entries);
     }
-    assert_eq!(store.listings.awaiting_approval(&tenant).await.unwrap(), [logs[4].head.key()]);
+    assert_eq!(store.listings.awaiting_approval().await.unwrap(), [logs[4].head.key()]);
     if let Some(company) = recording.get("company") {
         company_opens_whole(&engine, company).await;
     }

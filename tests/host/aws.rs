@@ -87,6 +87,17 @@ pub(crate) fn refusal(status: StatusCode, kind: &'static str) -> Response {
         .into_response()
 }
 
+fn access_key(headers: &HeaderMap) -> Option<&str> {
+    header(headers, AUTHORIZATION).split_once("Credential=")?.1.split('/').next()
+}
+
+/// Each access key belongs to a user of the same name.
+fn caller_identity(headers: &HeaderMap) -> Response {
+    let arn = format!("arn:aws:iam::000000000000:user/{}", access_key(headers).unwrap_or_default());
+    let result = format!("<GetCallerIdentityResult><Arn>{arn}</Arn></GetCallerIdentityResult>");
+    format!("<GetCallerIdentityResponse>{result}</GetCallerIdentityResponse>").into_response()
+}
+
 /// Begins the record of a call, after any delay. An error is the injected failure.
 pub(crate) async fn begin(
     host: &Host,
@@ -94,11 +105,8 @@ pub(crate) async fn begin(
     service: &'static str,
     operation: &str,
 ) -> Result<Call, Response> {
-    let key = header(headers, AUTHORIZATION)
-        .split_once("Credential=")
-        .and_then(|(_, rest)| rest.split('/').next());
-    let function =
-        key.filter(|key| host.functions.contains_key(*key)).unwrap_or_default().to_owned();
+    let function = access_key(headers).filter(|key| host.functions.contains_key(*key));
+    let function = function.unwrap_or_default().to_owned();
     let call = Call {
         function,
         service,
@@ -137,8 +145,11 @@ async fn json_or_query_service(
     body: Bytes,
 ) -> Result<Response, Response> {
     let Some((prefix, operation)) = header(&headers, "x-amz-target").split_once('.') else {
-        let mut call = begin(&host, &headers, "sns", "Publish").await?;
         let mut form: BTreeMap<_, _> = url::form_urlencoded::parse(&body).into_owned().collect();
+        if form.get("Action").is_some_and(|it| it == "GetCallerIdentity") {
+            return Ok(caller_identity(&headers));
+        }
+        let mut call = begin(&host, &headers, "sns", "Publish").await?;
         call.keys.extend(form.remove("TopicArn"));
         host.aws.state().notices.extend(form.remove("Message"));
         end(&host, call);

@@ -70,6 +70,9 @@ struct Options {
     /// The template's `CaBundle`
     #[arg(long, conflicts_with = "tls_ca")]
     ca_bundle: Option<String>,
+    /// The template's `OtlpEndpoint`
+    #[arg(long)]
+    otlp_endpoint: Option<String>,
     /// Another Secrets Manager, in place of the built-in one
     #[arg(long)]
     secrets_endpoint: Option<String>,
@@ -132,6 +135,7 @@ async fn main() -> Result<()> {
     if let Some(path) = &options.ca_bundle {
         environment.extend([("AWS_CA_BUNDLE", path.clone()), ("SSL_CERT_FILE", path.clone())]);
     }
+    environment.extend(options.otlp_endpoint.clone().map(|it| ("OTEL_EXPORTER_OTLP_ENDPOINT", it)));
     let host = Arc::new(Host {
         functions: functions(&options, &environment)?,
         aws: aws::Services::new()?,

@@ -11,11 +11,11 @@ use domain::approval::{Decision, Resolution};
 use domain::config::BackendConfig;
 use domain::output::Chunk;
 use domain::run::{PauseRequest, PauseRequestKind, RunEvent};
+use domain::usage::ModelTokens;
 use domain::webhook::Reach;
-use domain::{Cause, Failure, Head, TaskId, Time};
-use engine::ServiceError;
+use domain::{Cause, Failure, TaskId, Time};
 use engine::ports::{
-    Backend, Backends, Caller, Credentials, Notifier, Resumption, RunEvents, Turn, WebhookClient,
+    Backend, Backends, Caller, Credentials, Resumption, RunEvents, Turn, WebhookClient,
 };
 use protocol::{Dialect, Json, Part, PushConfig};
 use serde::{Deserialize, Serialize};
@@ -23,6 +23,9 @@ use serde::{Deserialize, Serialize};
 use crate::process::Process;
 use crate::promises;
 use crate::world::World;
+
+/// A script of this name asks for approval even of an agent that otherwise asks questions.
+pub(crate) const NEEDS_APPROVAL: &str = "needs-approval";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Script {
@@ -39,6 +42,10 @@ impl Script {
     /// One word, after `gap_ms`.
     pub(crate) fn short(name: String, gap_ms: u64) -> Self {
         Self { name, words: 1, gap_ms, pauses: 0, fails: false, padding: 0 }
+    }
+
+    pub(crate) fn tokens(&self) -> ModelTokens {
+        ModelTokens { input: 7, output: self.words as u64, total: 7 + self.words as u64 }
     }
 
     pub(crate) fn answer(&self, words: usize) -> String {
@@ -182,11 +189,12 @@ impl Scripted {
                 }
                 match stage {
                     Stage::Waiting if open.replace(pauses).is_none() => {
-                        let kind = if self.abilities.run_survives_pause { PauseRequestKind::Approval } else { PauseRequestKind::Question };
+                        let kind = if self.abilities.run_survives_pause || script.name == NEEDS_APPROVAL { PauseRequestKind::Approval } else { PauseRequestKind::Question };
                         yield RunEvent::Paused(PauseRequest { kind, parts: vec![Part::text("May I?")], handle: pauses.to_string() });
                     }
                     Stage::Done => {
                         yield RunEvent::Output(Chunk::answer(vec![Part::text(script.answer(words))]));
+                        yield RunEvent::Used(script.tokens());
                         yield RunEvent::Done;
                     }
                     Stage::Failed => yield RunEvent::Failed("It failed.".into()),
@@ -326,13 +334,5 @@ impl WebhookClient for Network {
         } else {
             Ok(())
         }
-    }
-}
-
-#[async_trait]
-impl Notifier for Network {
-    async fn approval_waits(&self, _: &Head, _: &str) -> Result<(), ServiceError> {
-        self.0.world.state().count("approval announced");
-        Ok(())
     }
 }

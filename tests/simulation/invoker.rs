@@ -84,7 +84,9 @@ async fn run_worker(world: Arc<World>, _slot: LambdaSlot, payload: Json, reporte
             backends: network.clone(),
             issuers: Arc::new(engine::ports::Unused),
             webhooks: network.clone(),
+            approvers: network.clone(),
             notifier: network,
+            own_url: crate::approvers::OWN_URL.to_owned(),
         };
         (process.clone(), Worker::new(process.ports(), ports))
     });

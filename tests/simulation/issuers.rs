@@ -99,7 +99,9 @@ impl Invoker for Company {
             backends: network.clone(),
             issuers,
             webhooks: network.clone(),
+            approvers: network.clone(),
             notifier: network,
+            own_url: String::new(),
         };
         let (worker, job) = (Worker::new(process.ports(), ports), job.clone());
         tokio::spawn(async move { worker.handle(job, Reporter::default(), Time::NEVER, "").await });

@@ -2,8 +2,11 @@
 //! misbehave as a seed dictates.
 
 mod agents;
+mod approvers;
 #[cfg(test)]
 mod auth;
+#[cfg(test)]
+mod budgets;
 #[cfg(test)]
 mod changes;
 #[cfg(test)]
@@ -26,6 +29,7 @@ mod process;
 mod promises;
 #[cfg(test)]
 mod queues;
+mod records;
 #[cfg(test)]
 mod sends;
 mod setup;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use domain::Time;
 use engine::control::{ControlError, Operator, Progress};
-use engine::ports::key_secret;
+use engine::ports::{OperatorName, key_secret};
 use engine::{Engine, Freshness};
 
 use crate::process::{Process, Role};
@@ -26,11 +26,24 @@ impl Progress for Silent {
     fn warn(&self, _: &str) {}
 }
 
+#[async_trait::async_trait]
+impl OperatorName for Silent {
+    async fn vouched_name(&self) -> Result<String, engine::ServiceError> {
+        Ok("admin".to_owned())
+    }
+}
+
 impl World {
     pub(crate) fn operator(self: &Arc<Self>, tenant: &str) -> Operator {
         let process = Process::new(self, Role::Operator);
         let (engine, tenant) = (Engine::new(process.ports()), tenant.parse().unwrap());
-        Operator { engine, secrets: process, tenant, progress: Arc::new(Silent) }
+        Operator {
+            engine,
+            secrets: process,
+            name: Arc::new(Silent),
+            tenant,
+            progress: Arc::new(Silent),
+        }
     }
 
     /// The tenant's newest config.

@@ -18,11 +18,11 @@ use crate::peers::Peer;
 use crate::process::{Instances, Process, Role};
 use crate::setup::PEERS;
 use crate::world::{self, World};
-use crate::{grants, turns};
+use crate::{grants, records, turns};
 
 /// A run of seeds that lacks one of these has not tested what it claims to.
 #[cfg(test)]
-pub(crate) const MUST_OCCUR: [&str; 41] = [
+pub(crate) const MUST_OCCUR: [&str; 43] = [
     "crash before a write",
     "crash after a write",
     "write succeeds but times out",
@@ -41,6 +41,8 @@ pub(crate) const MUST_OCCUR: [&str; 41] = [
     "failed",
     "canceled",
     "decision delivered",
+    "decided by link",
+    "approver's webhook down",
     "webhook given up",
     "expired task hidden",
     "store out",
@@ -81,6 +83,10 @@ pub(crate) struct Observations {
     /// The ids that a subscriber saw, from the one that it started or resumed at.
     pub(crate) streams: Vec<(String, Vec<u64>)>,
     pub(crate) pushed: BTreeMap<String, Vec<Json>>,
+    /// The webhook that each notice came to, and the path of its link.
+    pub(crate) notices: Vec<(String, String)>,
+    /// The approvals that an approver was told they had decided.
+    pub(crate) decided_by_link: Vec<(String, domain::ApproverName)>,
 }
 
 impl Observations {
@@ -235,6 +241,7 @@ pub(crate) async fn audit(world: &Arc<World>) {
         logs.insert(head.id.to_string(), log);
     }
     audit_readers(&mut world.state(), &logs);
+    records::check(world, &engine, &logs).await;
 
     // The table still has every item, as it may for days on AWS.
     let Some(head) = heads.first() else { return };

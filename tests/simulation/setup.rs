@@ -2,9 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use domain::approver::Approver;
 use domain::config::{Agent, BackendConfig, PeerSettings, StreamSetting, TenantConfig};
 use domain::token::Token;
 use engine::control::{DesiredPeer, DesiredTenant};
+
+use crate::approvers::APPROVERS;
 
 /// Both tenants use the same names for their peers, agents and contexts.
 pub(crate) const TENANTS: [&str; 2] = ["default", "other"];
@@ -82,8 +85,20 @@ impl Setup {
             };
             (name.parse().unwrap(), DesiredPeer { settings, token: Some(token(self.tenant, name)) })
         };
+        let approvers = APPROVERS.map(|name| {
+            keys.insert(
+                format!("notify.{name}"),
+                Token::new(&format!("https://chat.example/{name}")),
+            );
+            let approver = Approver {
+                agents: agents.keys().cloned().collect(),
+                key: format!("notify.{name}"),
+            };
+            (name.parse().unwrap(), approver)
+        });
         let config = TenantConfig {
             agents,
+            approvers: approvers.into(),
             rate_limit_per_minute: 100_000,
             reply_timeout_ms: 8000,
             max_task_hours: 1,

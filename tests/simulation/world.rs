@@ -56,6 +56,8 @@ pub(crate) struct State {
     pub(crate) secrets: BTreeMap<String, String>,
     pub(crate) secrets_are_down: bool,
     pub(crate) queries_fail: bool,
+    /// The topic and the first approver's webhook are down.
+    pub(crate) notices_fail: bool,
     /// A worker's next write happens, and times out 3 s later.
     pub(crate) next_write_hangs: bool,
     /// Calls that are on their way to a service, and the most that ever were.
@@ -142,6 +144,7 @@ impl World {
             secrets: BTreeMap::new(),
             secrets_are_down: false,
             queries_fail: false,
+            notices_fail: false,
             next_write_hangs: false,
             in_transit: 0,
             most_in_transit: 0,

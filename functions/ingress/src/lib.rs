@@ -1,6 +1,8 @@
 //! The A2A endpoint over HTTP: finds the binding, reads the headers and has the engine check the
 //! token. The [`bindings`] then decode operations for the engine and encode their outcomes.
+//! Beside the endpoint is the page for approvers.
 
+mod approvals;
 mod bindings;
 mod response;
 
@@ -10,7 +12,8 @@ use domain::auth::Presented;
 use domain::delivery::TOKENS_EXTENSION;
 use domain::limits::{HOPS_HEADER, REQUEST_BYTES};
 use domain::token::Token;
-use domain::{Scope, Tenant};
+use domain::trace::SpanContext;
+use domain::{Scope, Tenant, Time};
 use engine::operations::{PeerRequest, RequestOptions};
 use engine::{AuthenticatedPeer, Engine};
 use http::{HeaderMap, HeaderValue, Method};
@@ -47,7 +50,12 @@ impl Authenticator for Engine {
     }
 }
 
-/// Answers a request to `[/t/{tenant}][/agents/{id}]/a2a/v1`.
+/// Whether the path is that of an approver's link, which comes with no token.
+pub fn is_link(path: &str) -> bool {
+    approvals::link_in(path).is_some()
+}
+
+/// Answers a request to `[/t/{tenant}][/agents/{id}]/a2a/v1`, or to an approver's link.
 pub async fn handle(
     engine: &Arc<Engine>,
     tokens: &impl Authenticator,
@@ -80,7 +88,9 @@ async fn route(
         Some((scope, rest.trim_matches('/').to_owned()))
     });
     let Some((scope, rest)) = endpoint else {
-        return http_json::refuse(&ErrorKind::NoSuchPath.because("The endpoint is /a2a/v1"), &http);
+        let missing =
+            || http_json::refuse(&ErrorKind::NoSuchPath.because("The endpoint is /a2a/v1"), &http);
+        return Box::pin(approvals::handle(engine, &http)).await.unwrap_or_else(missing);
     };
     let is_json_rpc = rest.is_empty();
     if is_json_rpc && http.method != Method::POST {
@@ -105,11 +115,12 @@ pub async fn authenticate(
     scope: Scope,
     http: &HttpRequest,
 ) -> Result<Arc<PeerRequest>, Error> {
+    let arrived = engine.now();
     let peer = tokens.authenticate(&scope.tenant, token_in(&http.headers)).await?;
     if http.body.len() > REQUEST_BYTES {
         return Err(ErrorKind::TooLarge.because("The request body exceeds the 1 MiB limit"));
     }
-    Ok(PeerRequest::new(engine.clone(), peer, scope.agent, options(http)))
+    Ok(PeerRequest::new(engine.clone(), peer, scope.agent, options(http, arrived)))
 }
 
 /// A bearer token goes before an API key.
@@ -122,7 +133,7 @@ pub fn token_in(headers: &HeaderMap) -> Option<Presented> {
     }
 }
 
-fn options(http: &HttpRequest) -> RequestOptions {
+fn options(http: &HttpRequest, arrived: Time) -> RequestOptions {
     let last_event = http.header("last-event-id").filter(|id| !id.is_empty()).map(str::parse);
     let malformed = |_| Error::invalid("Last-Event-ID", "expected the id of an event");
     RequestOptions {
@@ -130,7 +141,8 @@ fn options(http: &HttpRequest) -> RequestOptions {
         wants_chunks: wants_chunks(http),
         resumes_after: last_event.transpose().map_err(malformed),
         hops: http.header(HOPS_HEADER).map_or(0, |hops| hops.parse().unwrap_or(u8::MAX)),
-        traceparent: http.header("traceparent").filter(|it| is_traceparent(it)).map(str::to_owned),
+        traceparent: http.header("traceparent").and_then(SpanContext::parse),
+        arrived,
         deadline: http.deadline,
     }
 }
@@ -140,10 +152,4 @@ pub fn wants_chunks(http: &HttpRequest) -> bool {
     let values = EXTENSION_HEADERS.iter().flat_map(|name| http.headers.get_all(*name));
     let lists = values.filter_map(|value| value.to_str().ok());
     lists.flat_map(|list| list.split(',')).any(|uri| uri.trim() == TOKENS_EXTENSION)
-}
-
-/// W3C Trace Context: version, trace id, parent id and flags, in lower-case hex.
-fn is_traceparent(value: &str) -> bool {
-    value.split('-').map(str::len).eq([2, 32, 16, 2])
-        && value.bytes().all(|byte| b"0123456789abcdef-".contains(&byte))
 }

@@ -1,6 +1,7 @@
 //! Secrets Manager's four rotation steps for a peer's token. Each is safe to repeat.
 
 use aws::SecretsManager;
+use domain::audit::AuditRecord;
 use domain::token::{PeerSecret, Token};
 use engine::Engine;
 use engine::ports::owner_of_token_secret;
@@ -73,7 +74,17 @@ pub(crate) async fn handle(
             }
         }
         (RotationStep::Finish, Some(_)) => {
-            secrets.promote(arn, version, &current_version.id).await?;
+            let record = AuditRecord {
+                by: "Secrets Manager".to_owned(),
+                ..AuditRecord::of_token(&peer, "rotated")
+            };
+            let kept = (&tenant, engine.existing_config(&tenant).await?.audit_days);
+            let promote = secrets.promote(arn, version, &current_version.id);
+            // A revoked peer stays so, which is no change.
+            match current.token {
+                Some(_) => engine.audited(kept, record, promote).await?,
+                None => promote.await?,
+            }
             secrets.end_pending(arn, version).await?;
         }
     }

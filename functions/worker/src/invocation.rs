@@ -50,6 +50,7 @@ pub(crate) async fn serve(worker: Arc<Worker>) -> Result<(), Error> {
             drop(responding);
             running.await?;
         }
+        worker.engine.flush_traces().await;
         sent
     });
     Runtime::new(handler).layer(until_job_ends).run().await

@@ -14,7 +14,7 @@ use runtime::{Environment, Error};
 async fn main() -> Result<(), Error> {
     let environment = Environment::load()?;
     let (secrets, invoker) = (environment.secrets(), environment.invoker());
-    let ports = Ports { secrets, invoker, ..environment.ports() };
+    let ports = Ports { secrets, invoker, traces: otlp::from_environment(), ..environment.ports() };
     let Environment { stack, aws } = environment;
     let notifier: Arc<dyn Notifier> = match std::env::var("A2A_GATEWAY_TOPIC_ARN") {
         Ok(topic_arn) => {
@@ -25,8 +25,12 @@ async fn main() -> Result<(), Error> {
     };
     let backends = Arc::new(AllBackends::new(async { aws })?);
     let webhooks = Arc::new(HttpWebhookClient::default());
-    let issuers = backends.clone();
-    let worker = Worker::new(ports, WorkerPorts { backends, issuers, webhooks, notifier });
+    let (issuers, approvers) = (backends.clone(), backends.clone());
+    let own_url = std::env::var("A2A_GATEWAY_URL").unwrap_or_default();
+    let worker = Worker::new(
+        ports,
+        WorkerPorts { backends, issuers, webhooks, notifier, approvers, own_url },
+    );
 
     runtime::warm_up(&worker.engine).await;
     invocation::serve(worker.into()).await

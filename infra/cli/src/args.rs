@@ -5,11 +5,11 @@ use std::path::PathBuf;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use domain::{AgentId, ContextId, PeerName, TaskId, Tenant};
-use protocol::State;
 use url::Url;
 
 use crate::config::check_base_url;
 use crate::host::MAX_CONNECTIONS;
+use crate::views::{AuditQuery, TaskQuery, UsageQuery};
 
 pub(crate) const DATABASE_VARIABLE: &str = "A2A_GATEWAY_DATABASE";
 pub(crate) const DEFAULT_LISTEN: &str = "127.0.0.1:8787";
@@ -162,6 +162,25 @@ pub(crate) enum OperatorCommand {
     /// Requests that wait for a decision
     #[command(subcommand)]
     Approvals(ApprovalsCommand),
+    /// Who approved, applied, changed a token or canceled, newest first
+    #[command(
+        after_help = "Example:\n  a2a-gateway audit --kind approval --since 2027-01-01 --json"
+    )]
+    Audit(AuditQuery),
+    /// Tasks, run time and model tokens by day, peer and agent
+    #[command(
+        after_help = "Example:\n  a2a-gateway usage --since 2027-01-01 --until 2027-01-31 --by peer --csv"
+    )]
+    Usage {
+        #[command(flatten)]
+        query: UsageQuery,
+        /// What each row is for; the others are added up
+        #[arg(long, value_delimiter = ',', default_value = "day,peer,agent")]
+        by: Vec<UsageColumn>,
+        /// Print CSV
+        #[arg(long, conflicts_with = "json")]
+        csv: bool,
+    },
     /// Check the card, a token, each issuer and backend and a whole task, and say what to fix
     Doctor {
         /// The peer whose token and agent are tried [default: the first]
@@ -207,6 +226,8 @@ impl OperatorCommand {
                 | Self::Approvals(ApprovalsCommand::List)
                 | Self::Doctor { deep: false, .. }
                 | Self::CheckToken
+                | Self::Audit(_)
+                | Self::Usage { .. }
         )
     }
 }
@@ -269,9 +290,12 @@ pub(crate) struct Send {
     /// The agent to send to [default: the peer's own]
     #[arg(long, value_name = "ID")]
     pub(crate) agent: Option<AgentId>,
-    /// The conversation to continue
+    /// The conversation to continue; on this gateway, a question that waits in it is answered
     #[arg(long, value_name = "ID")]
     pub(crate) context: Option<ContextId>,
+    /// The task whose question this answers
+    #[arg(long, value_name = "ID", conflicts_with = "context")]
+    pub(crate) task: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -320,11 +344,14 @@ pub(crate) enum TenantCommand {
 #[derive(Subcommand)]
 pub(crate) enum TasksCommand {
     /// List tasks, newest first
-    List(TaskFilter),
+    List(TaskQuery),
     /// Show a task with its timeline and output
     Show {
         /// The task's id
         id: TaskId,
+        /// Also write its inline files into this folder
+        #[arg(long, value_name = "DIR")]
+        save: Option<PathBuf>,
     },
     /// Follow a task until it ends
     Watch {
@@ -338,33 +365,30 @@ pub(crate) enum TasksCommand {
     },
 }
 
-#[derive(clap::Args, serde::Deserialize)]
-pub(crate) struct TaskFilter {
-    /// Only this peer's
-    #[arg(long)]
-    pub(crate) peer: Option<PeerName>,
-    /// Only those that are submitted, working, input-required, completed, failed, canceled or rejected
-    #[arg(long, value_parser = state)]
-    pub(crate) state: Option<State>,
-    /// At most this many [default: 50]
-    #[arg(long)]
-    pub(crate) limit: Option<u16>,
-}
-
 #[derive(Subcommand)]
 pub(crate) enum ApprovalsCommand {
     /// List the requests that wait
     List,
     /// Let the agent go ahead, this once
-    Approve {
-        /// The approval's id, from `approvals list`
-        id: String,
-    },
+    Approve(Decide),
     /// Refuse the request; the agent carries on without it
-    Deny {
-        /// The approval's id, from `approvals list`
-        id: String,
-    },
+    Deny(Decide),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Decide {
+    /// The approval's id, from `approvals list`
+    pub(crate) id: String,
+    /// Why, for the audit
+    #[arg(long, default_value = "", hide_default_value = true)]
+    pub(crate) reason: String,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum UsageColumn {
+    Day,
+    Peer,
+    Agent,
 }
 
 fn address(text: &str) -> Result<SocketAddr, &'static str> {
@@ -375,12 +399,6 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
 fn base_url(text: &str) -> anyhow::Result<Url> {
     let url = anyhow::Context::context(text.parse(), "expected a URL that starts with https://")?;
     check_base_url(&url).map(|()| url)
-}
-
-fn state(name: &str) -> Result<State, &'static str> {
-    name.parse().map_err(
-        |_| "use submitted, working, input-required, completed, failed, canceled or rejected",
-    )
 }
 
 /// Ends the program as clap does for any other wrong usage.

@@ -15,13 +15,14 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
+use engine::ports::Traces;
 use futures_util::future::OptionFuture;
 use postgres::Notices;
 
 use crate::args::{Args, Command, OperatorCommand};
 use crate::commands::{
-    apply, approvals, card_key, check_token, doctor, files, peers, preflight, rekey, send, tasks,
-    tenants,
+    apply, approvals, audit, card_key, check_token, doctor, files, peers, preflight, rekey, send,
+    tasks, tenants, usage,
 };
 use crate::target::{Deployment, Target};
 use crate::terminal::OutputFormat;
@@ -36,7 +37,7 @@ async fn main() -> ExitCode {
     match run(args).await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {}", terminal::plain(&format!("{error:#}")));
+            eprintln!("error: {}", domain::text::spelled_out(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }
@@ -71,7 +72,9 @@ async fn run(Args { target, json, command }: Args) -> Result<()> {
         Command::Operator(command) => {
             let target = Target::open(&target).await?;
             let notices = target.database().map(|database| database.notices.clone());
+            let traces = target.operator.engine.ports.traces.clone();
             let outcome = operate(target, command, out).await;
+            OptionFuture::from(traces.as_deref().map(Traces::flush)).await;
             OptionFuture::from(notices.as_deref().map(Notices::flush)).await;
             outcome
         }
@@ -87,7 +90,11 @@ async fn operate(target: Target, command: OperatorCommand, out: OutputFormat) ->
     // A mistyped tenant must not look like an empty one.
     if !matches!(
         command,
-        OperatorCommand::Apply { .. } | OperatorCommand::Tenant(_) | OperatorCommand::Rekey
+        OperatorCommand::Apply { .. }
+            | OperatorCommand::Tenant(_)
+            | OperatorCommand::Rekey
+            | OperatorCommand::Audit(_)
+            | OperatorCommand::Usage { .. }
     ) {
         target.operator.config().await?;
     }
@@ -103,6 +110,10 @@ async fn operate(target: Target, command: OperatorCommand, out: OutputFormat) ->
         OperatorCommand::Tasks(command) => tasks::run(&target, command, out).await,
         OperatorCommand::Approvals(command) => approvals::run(&target, command, out).await,
         OperatorCommand::Doctor { peer, deep } => doctor::run(&target, peer, deep, out).await,
+        OperatorCommand::Audit(query) => audit::run(&target, query, out).await,
+        OperatorCommand::Usage { query, by, csv } => {
+            usage::run(&target, query, &by, csv, out).await
+        }
         OperatorCommand::CheckToken => check_token::run(&target, out).await,
         OperatorCommand::RotateCardKey { now } => card_key::rotate(&target, now, out).await,
         OperatorCommand::Rekey => rekey::run(&target, out).await,

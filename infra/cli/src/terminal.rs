@@ -4,28 +4,18 @@ use std::io::{IsTerminal, Write};
 
 use anyhow::{Result, ensure};
 use comfy_table::Table;
+use domain::output::Chunk;
+use domain::text::{acts, spelled_out};
 use engine::control::Progress;
 use serde::Serialize;
 
-/// The text with its control and direction characters spelled out, so that none of them acts.
-pub(crate) fn plain(text: &str) -> String {
-    let mut plain = String::with_capacity(text.len());
-    for c in text.replace("\r\n", "\n").chars() {
-        if acts(c) { plain.extend(c.escape_unicode()) } else { plain.push(c) }
-    }
-    plain
-}
-
-fn acts(c: char) -> bool {
-    let reorders = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let hides = matches!(c, '\u{200b}' | '\u{2060}' | '\u{feff}' | '\u{e0000}'..='\u{e007f}');
-    hides || reorders || (c.is_control() && !matches!(c, '\n' | '\t'))
-}
+use crate::views::words;
 
 /// Prints at once. A reader that has left, such as `head`, ends the program quietly.
 pub(crate) fn print(text: &str) {
     let mut stdout = std::io::stdout().lock();
-    if let Err(error) = stdout.write_all(plain(text).as_bytes()).and_then(|()| stdout.flush()) {
+    if let Err(error) = stdout.write_all(spelled_out(text).as_bytes()).and_then(|()| stdout.flush())
+    {
         std::process::exit(i32::from(error.kind() != std::io::ErrorKind::BrokenPipe));
     }
 }
@@ -36,7 +26,14 @@ pub(crate) fn line(text: impl AsRef<str>) {
 
 /// A remark beside the result, on standard error.
 pub(crate) fn note(text: impl AsRef<str>) {
-    eprintln!("{}", plain(text.as_ref()));
+    eprintln!("{}", spelled_out(text.as_ref()));
+}
+
+/// Says how to get the next page of a list, if there is one.
+pub(crate) fn note_next_page(place: Option<String>) {
+    if let Some(place) = place {
+        note(format!("There are more. For the next page, add --before {place}"));
+    }
 }
 
 /// Goes on only if a person types `word`. `what` says what the command does.
@@ -63,14 +60,16 @@ impl Progress for TerminalProgress {
     }
 }
 
-pub(crate) fn table<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
+pub(crate) fn table<'a>(
+    header: impl IntoIterator<Item = &'a str>,
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
     if_empty: &str,
 ) -> String {
     let mut table = Table::new();
-    table.load_style(comfy_table::presets::NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
+    table.load_style(comfy_table::presets::NOTHING).set_header(Vec::from_iter(header));
+    table.add_rows(
+        rows.into_iter().map(|row| Vec::from_iter(row.into_iter().map(|cell| spelled_out(&cell)))),
+    );
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     if table.is_empty() { if_empty.to_owned() } else { table.trim_fmt() }
 }
@@ -79,16 +78,29 @@ pub(crate) fn table<const N: usize>(
 #[derive(Default)]
 pub(crate) struct Streamed {
     mid_line: bool,
+    /// The id of the artifact that was printed last, and whether it ended in bare text.
+    open: Option<(String, bool)>,
 }
 
 impl Streamed {
-    /// Text that replaces what came before starts a line of its own.
-    pub(crate) fn write(&mut self, text: &str, append: bool) {
-        if !append {
-            self.end_line();
+    /// Only text that continues text stays on its line. An artifact's name goes to standard error.
+    pub(crate) fn write(&mut self, Chunk { artifact, append, .. }: &Chunk) {
+        let open = self.open.take().filter(|(id, _)| *id == artifact.artifact_id);
+        if let Some(name) = artifact.name.as_ref().filter(|_| open.is_none()) {
+            self.interrupt(&format!("Output {name:?}:"));
         }
-        print(text);
-        self.mid_line = if text.is_empty() { self.mid_line } else { !text.ends_with('\n') };
+        let mut ends_in_text = *append && open.is_some_and(|it| it.1);
+        for (index, part) in artifact.parts.iter().enumerate() {
+            let is_text = part.as_bare_text().is_some();
+            if !(index == 0 && ends_in_text && is_text) {
+                self.end_line();
+            }
+            let text = words(std::slice::from_ref(part));
+            print(&text);
+            self.mid_line = if text.is_empty() { self.mid_line } else { !text.ends_with('\n') };
+            ends_in_text = is_text;
+        }
+        self.open = Some((artifact.artifact_id.clone(), ends_in_text));
     }
 
     pub(crate) fn interrupt(&mut self, remark: &str) {

@@ -1,8 +1,9 @@
 //! All that the worker reaches over the network besides AWS: one module per agent framework, each
-//! of which translates its API into a stream of [`RunEvent`]s, and the clients for webhooks
-//! and issuers.
+//! of which translates its API into a stream of [`RunEvent`]s, and the clients for webhooks,
+//! approvers and issuers.
 
 mod a2a;
+mod approvers;
 mod cause;
 mod crewai;
 mod echo;
@@ -16,6 +17,7 @@ mod openai;
 mod openclaw;
 mod reasoning;
 mod silent;
+mod tokens;
 mod webhooks;
 
 use std::sync::Arc;

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::http::{self, Frames, Http};
-use crate::{Backend, Caller, RunEvent, RunEvents, Turn, cause, events, reason};
+use crate::{Backend, Caller, RunEvent, RunEvents, Turn, cause, events, reason, tokens};
 
 /// What OpenClaw reports as a success when the agent said nothing.
 const FILLER: &str = "No response from OpenClaw.";
@@ -38,6 +38,7 @@ struct ResponseObject {
     output: Vec<OutputItem>,
     error: Value,
     incomplete_details: Value,
+    usage: Value,
 }
 
 #[derive(Default, Deserialize)]
@@ -91,6 +92,9 @@ impl Backend for OpenClaw {
             let answer = loop {
                 let frame = frames.next().await?.filter(|frame| frame.data != "[DONE]");
                 let frame: ResponseEvent = http::parse(frame.ok_or_else(|| frames.ended_early())?.data)?;
+                if let Some(tokens) = tokens::counted_in(&frame.response.usage) {
+                    yield RunEvent::Used(tokens);
+                }
                 match frame.r#type.as_str() {
                     "response.output_text.delta" if frame.delta != FILLER => yield RunEvent::text(frame.delta),
                     "response.completed" => break frame.response.text(),

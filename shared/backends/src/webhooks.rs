@@ -8,9 +8,9 @@ use async_trait::async_trait;
 use domain::webhook::{Reach, is_public};
 use engine::ports::WebhookClient;
 use protocol::{Dialect, Json, PushConfig};
-use reqwest::Client;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE};
+use reqwest::{Client, RequestBuilder};
 
 /// The real [`WebhookClient`].
 pub struct HttpWebhookClient {
@@ -66,15 +66,20 @@ impl WebhookClient for HttpWebhookClient {
             request =
                 request.header(AUTHORIZATION, format!("{} {credentials}", authentication.scheme));
         }
-        match request.body(String::from(body)).send().await {
-            Ok(response) if response.status().is_success() => Ok(()),
-            Ok(response) => Err(format!("HTTP {}", response.status().as_u16())),
-            // A webhook's URL may itself be a credential.
-            Err(error) if error.is_connect() => {
-                Err("no connection, or not an allowed address".to_owned())
-            }
-            Err(_) => Err("no answer".to_owned()),
+        delivered(request.body(String::from(body))).await
+    }
+}
+
+/// Sends a request whose reply says only whether it arrived. Its URL may itself be a credential, so
+/// the error does not have that.
+pub(crate) async fn delivered(request: RequestBuilder) -> Result<(), String> {
+    match request.send().await {
+        Ok(response) if response.status().is_success() => Ok(()),
+        Ok(response) => Err(format!("HTTP {}", response.status().as_u16())),
+        Err(error) if error.is_connect() => {
+            Err("no connection, or not an allowed address".to_owned())
         }
+        Err(_) => Err("no answer".to_owned()),
     }
 }
 

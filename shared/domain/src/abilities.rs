@@ -53,6 +53,8 @@ pub struct Abilities {
     pub may_say_nothing: bool,
     /// It gets the message's and the request's metadata.
     pub takes_metadata: bool,
+    /// It can say how many model tokens a run has used.
+    pub reports_tokens: bool,
     pub files: Files,
 }
 
@@ -66,13 +68,19 @@ impl BackendConfig {
             needs_history: false,
             may_say_nothing: false,
             takes_metadata: false,
+            reports_tokens: true,
             files: Files::Inline(&[]),
         };
         let with_runs = Abilities { stop: StopMethod::ByRequest, rejoins: true, ..plain };
         let images = |taken: &bool| Files::Inline(if *taken { IMAGES } else { &[] });
         match self {
-            Self::Echo | Self::Silent => Abilities { files: Files::Any, ..plain },
-            Self::OpenAi { images: taken, forward, .. } => Abilities {
+            Self::Echo | Self::Silent => {
+                Abilities { reports_tokens: false, files: Files::Any, ..plain }
+            }
+            Self::OpenAi { images: taken, forward, body, .. } => Abilities {
+                reports_tokens: body
+                    .get("stream_options")
+                    .is_none_or(|it| it["include_usage"] == true),
                 needs_history: true,
                 takes_metadata: forward.metadata,
                 files: images(taken),
@@ -88,7 +96,9 @@ impl BackendConfig {
                 files: images(taken),
                 ..with_runs
             },
-            Self::CrewAi { .. } => Abilities { stop: StopMethod::Never, ..with_runs },
+            Self::CrewAi { .. } => {
+                Abilities { stop: StopMethod::Never, reports_tokens: false, ..with_runs }
+            }
             Self::Lambda { .. } => Abilities {
                 stop: StopMethod::Never,
                 needs_history: true,
@@ -101,6 +111,7 @@ impl BackendConfig {
                 run_survives_pause: true,
                 may_say_nothing: true,
                 takes_metadata: forward.metadata,
+                reports_tokens: false,
                 files: Files::Any,
                 ..with_runs
             },

@@ -5,8 +5,9 @@ use std::fmt;
 use protocol::{Error, Message, Part};
 use serde::{Deserialize, Serialize};
 
+use crate::limits::REASON_CHARS;
 use crate::text::{Detail, parts_as_text};
-use crate::{PeerName, TaskId, Time};
+use crate::{ApproverName, Entry, LogEvent, PeerName, TaskId, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -18,7 +19,9 @@ pub enum Decision {
 /// Who decided an approval.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decider {
+    /// By the name that IAM, the database or the operating system has for them.
     Operator(String),
+    Approver(ApproverName),
     Peer(PeerName),
     Deadline,
 }
@@ -37,6 +40,8 @@ pub enum ApprovalEvent {
         by: Decider,
         /// A peer says that it denies because its own deadline passed.
         expired: bool,
+        /// For the operator and the audit alone.
+        reason: Option<String>,
     },
     /// The backend stopped waiting before any decision reached it.
     Lapsed {
@@ -54,6 +59,9 @@ pub struct Verdict {
     /// With a denial from another gateway: nobody refused, but its deadline passed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub expired: bool,
+    /// Only the operator and approvers give one.
+    #[serde(skip)]
+    pub reason: Option<String>,
 }
 
 /// How a request for approval ended, as the backend is told.
@@ -68,7 +76,17 @@ pub enum Resolution {
 
 impl Verdict {
     pub fn new(approval_id: &str, decision: Decision) -> Self {
-        Self { approval_id: approval_id.to_owned(), decision, expired: false }
+        Self { approval_id: approval_id.to_owned(), decision, expired: false, reason: None }
+    }
+
+    /// A blank reason is none.
+    pub fn because(self, reason: &str) -> Result<Self, String> {
+        // A browser sends each line break as two characters, and counts it as one.
+        let reason = reason.trim().replace("\r\n", "\n");
+        if reason.chars().count() > REASON_CHARS {
+            return Err(format!("the reason is longer than {REASON_CHARS} characters"));
+        }
+        Ok(Self { reason: Some(reason).filter(|it| !it.is_empty()), ..self })
     }
 
     /// The decision in a message, or an error that shows how to write one.
@@ -102,6 +120,17 @@ pub enum ApprovalState {
     Lapsed,
 }
 
+impl ApprovalState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Waiting => "waiting",
+            Self::Approved => "approved",
+            Self::Denied => "denied",
+            Self::Lapsed => "lapsed",
+        }
+    }
+}
+
 /// An approval as the operator sees it.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -116,6 +145,8 @@ pub struct Approval {
     #[serde(skip)]
     pub decided_by: Option<Decider>,
     pub decided_at: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
     #[serde(skip)]
     expired: bool,
 }
@@ -123,9 +154,8 @@ pub struct Approval {
 impl Approval {
     /// As in `denied (decided by the deadline)`.
     pub fn outcome_in_words(&self) -> String {
-        let outcome = format!("{:?}", self.outcome).to_lowercase();
         let by = self.decided_by.as_ref().map(|by| format!(" (decided by {by})"));
-        outcome + &by.unwrap_or_default()
+        self.outcome.name().to_owned() + &by.unwrap_or_default()
     }
 
     /// Anything but a recorded approval is a no.
@@ -142,18 +172,18 @@ impl fmt::Display for Decider {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Operator(name) => write!(f, "operator {name}"),
+            Self::Approver(name) => write!(f, "approver {name}"),
             Self::Peer(name) => write!(f, "peer {name}"),
             Self::Deadline => f.write_str("the deadline"),
         }
     }
 }
 
-/// The approvals that a task's records add up to, oldest first.
-pub(crate) fn from_events<'a>(
-    records: impl Iterator<Item = (Time, &'a ApprovalEvent)>,
-) -> Vec<Approval> {
+/// The approvals that a task's entries add up to, oldest first.
+pub(crate) fn from_entries<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Vec<Approval> {
     let mut approvals: Vec<Approval> = Vec::new();
-    for (at, record) in records {
+    for &Entry { at, ref event, .. } in entries {
+        let LogEvent::Approval(record) = event else { continue };
         // One approval is open at a time, so an outcome belongs to the newest.
         match (record, approvals.last_mut()) {
             (ApprovalEvent::Asked { id, parts, deadline }, _) => approvals.push(Approval {
@@ -165,9 +195,11 @@ pub(crate) fn from_events<'a>(
                 outcome: ApprovalState::Waiting,
                 decided_by: None,
                 decided_at: None,
+                reason: None,
                 expired: false,
             }),
-            (ApprovalEvent::Decided { decision, by, expired, .. }, Some(approval)) => {
+            (ApprovalEvent::Decided { decision, by, expired, reason, .. }, Some(approval)) => {
+                approval.reason.clone_from(reason);
                 approval.expired = *expired || *by == Decider::Deadline;
                 approval.outcome = match decision {
                     Decision::Approve => ApprovalState::Approved,

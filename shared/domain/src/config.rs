@@ -6,11 +6,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use url::{Host, Position, Url};
 
+use crate::approver::Approver;
 use crate::card::{AgentProfile, TenantProfile};
 use crate::identity::{Identity, Issuer};
-use crate::limits::HISTORY_TURNS;
+use crate::limits::{AUDIT_DAYS, HISTORY_TURNS};
 use crate::outbound::OutboundAuth;
-use crate::{AgentId, ContextId, Epoch, IssuerName, Owner, PeerName, Tenant};
+use crate::usage::Budgets;
+use crate::{AgentId, ApproverName, ContextId, Epoch, IssuerName, Owner, PeerName, Tenant};
 
 /// The config file's top-level keys. docs/configuration.md explains each.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,6 +36,10 @@ pub struct TenantConfig {
     pub max_active_tasks: u64,
     pub max_task_hours: u64,
     pub retention_hours: u64,
+    pub audit_days: u64,
+    /// For each peer that has none of its own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub budgets: Budgets,
     pub dedupe_window_ms: u64,
     pub token_overlap_minutes: u64,
     /// Whether any peer may register a webhook.
@@ -47,6 +53,8 @@ pub struct TenantConfig {
     pub card: TenantProfile,
     #[serde(skip_serializing_if = "is_default")]
     pub sign_cards: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub approvers: BTreeMap<ApproverName, Approver>,
     pub agents: BTreeMap<AgentId, Agent>,
 }
 
@@ -67,6 +75,8 @@ impl Default for TenantConfig {
             max_active_tasks: 1000,
             max_task_hours: 24,
             retention_hours: 24,
+            audit_days: AUDIT_DAYS,
+            budgets: Budgets::default(),
             dedupe_window_ms: 3_600_000,
             token_overlap_minutes: 15,
             push: false,
@@ -74,6 +84,7 @@ impl Default for TenantConfig {
             issuers: BTreeMap::new(),
             card: TenantProfile::default(),
             sign_cards: false,
+            approvers: BTreeMap::new(),
             agents: BTreeMap::new(),
         }
     }
@@ -293,6 +304,8 @@ pub struct PeerSettings {
     pub webhooks: BTreeSet<String>,
     pub rate_limit_per_minute: Option<u64>,
     pub max_active_tasks: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub budgets: Budgets,
     /// Its own setting, or else the tenant's.
     pub stream: StreamSetting,
     pub url: Option<Url>,

@@ -7,6 +7,7 @@ use protocol::State;
 use crate::approval::Decision;
 use crate::limits::{LEASE, RENEW_AFTER, WAKE_GRACE};
 use crate::queue::Place;
+use crate::usage::ModelTokens;
 use crate::{AgentId, ContextId, Owner, Seq, TaskId, TaskKey, Time, WorkerId};
 
 /// A task's head: where it stands and what it is owed. What was said is in its [`crate::Log`].
@@ -33,6 +34,8 @@ pub struct Head {
     /// When it fails for its age, whatever it waits for.
     pub ends_by: Time,
     pub retention_ms: u64,
+    /// How long its usage and its records in the audit are kept.
+    pub audit_days: u64,
     pub timeout_ms: u64,
 
     pub phase: Phase,
@@ -60,6 +63,10 @@ pub struct Head {
     pub unrecorded_turn: Option<TaskId>,
     /// How many are registered.
     pub webhooks: usize,
+    /// What its backend has reported, up to its newest pause or its end.
+    pub tokens: Option<ModelTokens>,
+    /// When its backend was first called. Only a task in a trace stores that.
+    pub started_at: Option<Time>,
 }
 
 /// What the task remembers of the request that made it.
@@ -79,6 +86,7 @@ pub struct Origin {
     pub accepts_only_json: bool,
     /// The gateways that it passed before this one.
     pub hops: u8,
+    /// With traces on, that of the call's own span. Otherwise the caller's.
     pub traceparent: Option<String>,
     /// The `sub` of the JWT that it came with.
     pub subject: Option<String>,
@@ -233,12 +241,17 @@ impl Head {
         }
     }
 
-    /// The id and deadline of the approval that waits for a decision.
-    pub fn pending_approval(&self) -> Option<(&str, Time)> {
+    /// The id and deadline of the approval that the run is paused for.
+    pub fn open_approval(&self) -> Option<(&str, Time)> {
         match &self.pause()?.kind {
-            PauseKind::Approval { id, deadline } if !self.cancel_requested => Some((id, *deadline)),
-            _ => None,
+            PauseKind::Approval { id, deadline } => Some((id, *deadline)),
+            PauseKind::Question => None,
         }
+    }
+
+    /// The same, if it can be decided: no cancel has been requested.
+    pub fn pending_approval(&self) -> Option<(&str, Time)> {
+        self.open_approval().filter(|_| !self.cancel_requested)
     }
 
     /// What has become of a cancel that was requested.

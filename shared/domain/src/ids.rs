@@ -74,6 +74,7 @@ name!(
 name!(PeerName, is_name, NAME_RULE);
 name!(AgentId, is_name, NAME_RULE);
 name!(IssuerName, is_name, NAME_RULE);
+name!(ApproverName, is_name, NAME_RULE);
 name!(
     /// A conversation. Case matters.
     ContextId,

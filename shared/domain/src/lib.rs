@@ -6,6 +6,8 @@
 pub mod abilities;
 pub mod active;
 pub mod approval;
+pub mod approver;
+pub mod audit;
 pub mod auth;
 pub mod buffer;
 pub mod card;
@@ -35,7 +37,9 @@ mod size;
 pub mod step;
 pub mod text;
 pub mod token;
+pub mod trace;
 mod transition;
+pub mod usage;
 pub mod webhook;
 
 pub use delivery::ViewOptions;
@@ -45,8 +49,8 @@ pub use head::{
     Phase,
 };
 pub use ids::{
-    AgentId, ContextId, Epoch, IssuerName, Owner, PeerName, SubjectId, TaskId, TaskKey, Tenant,
-    WorkerId, WriteId, digest,
+    AgentId, ApproverName, ContextId, Epoch, IssuerName, Owner, PeerName, SubjectId, TaskId,
+    TaskKey, Tenant, WorkerId, WriteId, digest,
 };
 pub use log::{Entry, Log, LogEvent, Position, Seq};
 pub use protocol::Time;

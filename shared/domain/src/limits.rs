@@ -5,6 +5,9 @@ use std::time::Duration;
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
 pub const HOUR_MS: u64 = 3_600_000;
+pub const DAY_MS: u64 = 24 * HOUR_MS;
+/// The default of `auditDays`.
+pub const AUDIT_DAYS: u64 = 400;
 
 pub const REQUEST_BYTES: usize = MIB;
 /// Requests in one JSON-RPC batch.
@@ -23,6 +26,8 @@ pub const OUTPUT_PARTS: usize = 10_000;
 pub const LOG_BYTES: usize = 3 * OUTPUT_BYTES;
 /// A backend's own words about a failure.
 pub const CAUSE_BYTES: usize = 2 * KIB;
+/// The reason that goes with a decision.
+pub const REASON_CHARS: usize = 1000;
 /// Polls of its own tasks that a peer may make for each other request. Frameworks poll twice a second.
 pub const POLLS_PER_REQUEST: u64 = 20;
 /// The earlier turns that go with a message, and their size.

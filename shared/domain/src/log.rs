@@ -71,6 +71,17 @@ impl LogEvent {
         matches!(self, Self::Status { .. } | Self::Output(Chunk { last: true, .. }))
     }
 
+    /// What was said in it, by the peer or the agent.
+    pub fn parts(&self) -> &[Part] {
+        match self {
+            Self::Message(Message { parts, .. })
+            | Self::Status { parts, .. }
+            | Self::Output(Chunk { artifact: Artifact { parts, .. }, .. })
+            | Self::Approval(approval::ApprovalEvent::Asked { parts, .. }) => parts,
+            _ => &[],
+        }
+    }
+
     /// No less than it takes in the store, nor in memory.
     pub fn size(&self) -> usize {
         let content = match self {
@@ -193,10 +204,11 @@ impl Log {
 
     /// Every approval that the task has asked for, oldest first.
     pub fn approvals(&self) -> Vec<Approval> {
-        approval::from_events(self.entries.iter().filter_map(|entry| match &entry.event {
-            LogEvent::Approval(record) => Some((entry.at, record)),
-            _ => None,
-        }))
+        approval::from_entries(&self.entries)
+    }
+
+    pub fn approval(&self, id: &str) -> Option<Approval> {
+        self.approvals().into_iter().find(|it| it.approval_id == id)
     }
 
     /// The newest status, as it is stored.

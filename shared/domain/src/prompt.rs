@@ -29,6 +29,12 @@ impl Prompt {
         Self::taking(message, |file| takes.takes(file))
     }
 
+    /// For the operator's own text, which reaches a gateway as a peer's would.
+    pub fn uncut(text: &str) -> Self {
+        let (files, undelivered) = Default::default();
+        Self { text: text.to_owned(), files, truncated: false, undelivered, has_words: true }
+    }
+
     /// What later turns keep of a message: its text and URLs, and nothing of inline files.
     pub fn remembered(message: &Message) -> String {
         Self::taking(message, |file| link(file).is_none()).text

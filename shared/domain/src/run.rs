@@ -5,6 +5,7 @@ use std::time::Duration;
 use protocol::Part;
 
 use crate::output::Chunk;
+use crate::usage::ModelTokens;
 use crate::{Cause, Failure};
 
 /// The reason for a run that succeeds with nothing to say.
@@ -20,6 +21,9 @@ pub enum RunEvent {
     Output(Chunk),
     /// What the agent is doing: a tool's name, never its arguments.
     Progress(Vec<Part>),
+    /// The model tokens that the run has used so far, in place of any earlier count. Tokens that
+    /// were reported before a pause are not reported again.
+    Used(ModelTokens),
     /// The run waits for an answer or a decision.
     Paused(PauseRequest),
     /// The backend stopped waiting without an answer from us.

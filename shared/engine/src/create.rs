@@ -6,8 +6,9 @@ use domain::active::PeerLimits;
 use domain::config::{Agent, TenantConfig};
 use domain::limits::QUEUED_PER_CONTEXT;
 use domain::queue::{Admission, Admissions, Place, QueueId, QueueState};
+use domain::usage::{Budgets, SpentBudget};
 use domain::{Draft, Head, Log, NewTask, Owner, TaskKey};
-use futures_util::future::{OptionFuture, try_join};
+use futures_util::future::{OptionFuture, try_join4};
 
 use crate::ports::{Job, JustCreated};
 use crate::retry::Retry;
@@ -28,6 +29,7 @@ pub(crate) enum Created {
     Duplicate(Log),
     ContextFull,
     PeerFull,
+    OverBudget(SpentBudget),
 }
 
 /// What is read before a task is stored.
@@ -38,6 +40,10 @@ pub(crate) struct FirstReads {
     /// Drawn if the task may have to wait.
     ticket: Option<u64>,
     peer_has_room: bool,
+    budgets: Budgets,
+    spent_tokens: Option<SpentBudget>,
+    /// Read for a peer with a budget of tasks, since a resend must spend none.
+    duplicate: Option<Duplicate>,
 }
 
 impl FirstReads {
@@ -61,7 +67,7 @@ impl Engine {
         &self,
         new: &NewTask,
         agent: &Agent,
-        limits: PeerLimits,
+        (limits, budgets): (PeerLimits, Budgets),
     ) -> Result<FirstReads, ServiceError> {
         let (store, now) = (&self.store, self.now());
         let context = self.context_of(new);
@@ -70,10 +76,17 @@ impl Engine {
             let queue = store.queues.read(&id, Some(capacity), 1, now);
             tokio::try_join!(biased; queue, store.quotas.draw_ticket(&new.owner))
         }));
-        let own = try_join(context, self.has_room(&new.owner, limits));
-        let (own, at_agent) = tokio::join!(biased; own, at_agent);
-        let ((context, peer_has_room), (agent, ticket)) = (own?, at_agent.transpose()?.unzip());
-        Ok(FirstReads { context, agent, ticket, peer_has_room })
+        let duplicate = async {
+            let read = budgets.max_tasks_per_day.map(|_| store.tasks.duplicate(new));
+            OptionFuture::from(read).await.transpose()
+        };
+        let (has_room, spent) =
+            (self.has_room(&new.owner, limits), self.spent_tokens(&new.owner, budgets));
+        let (own, at_agent) =
+            tokio::join!(biased; try_join4(context, has_room, spent, duplicate), at_agent);
+        let (context, peer_has_room, spent_tokens, duplicate) = own?;
+        let (agent, ticket) = at_agent.transpose()?.unzip();
+        Ok(FirstReads { context, agent, ticket, peer_has_room, budgets, spent_tokens, duplicate })
     }
 
     async fn context_of(&self, new: &NewTask) -> Result<QueueState, ServiceError> {
@@ -107,10 +120,13 @@ impl Engine {
         let (mut retry, mut attempts) = (Retry::new(self), self.store.tasks.attempts());
         let key = TaskKey { tenant: new.owner.tenant.clone(), id: new.id };
         let dedupe_window = Duration::from_millis(config.dedupe_window_ms);
-        let may_start = found.peer_has_room && found.admissions(new, 0, 0).let_in();
-        let mut duplicate = match may_start && new.received.size() <= SMALL_BYTES {
-            true => Duplicate::default(),
-            false => self.store.tasks.duplicate(new).await?,
+        let may_start = found.peer_has_room
+            && found.spent_tokens.is_none()
+            && found.admissions(new, 0, 0).let_in();
+        let mut duplicate = match found.duplicate.take() {
+            Some(duplicate) => duplicate,
+            None if may_start && new.received.size() <= SMALL_BYTES => Duplicate::default(),
+            None => self.store.tasks.duplicate(new).await?,
         };
         let log = loop {
             if let Some(first) = duplicate.task(self.now())
@@ -124,6 +140,14 @@ impl Engine {
             }
             if !found.peer_has_room {
                 return Ok(Created::PeerFull);
+            }
+            if let Some(budget) = found.spent_tokens {
+                return Ok(Created::OverBudget(budget));
+            }
+            if retry.failures == 0
+                && let Some(budget) = self.spend_task(&new.owner, found.budgets).await?
+            {
+                return Ok(Created::OverBudget(budget));
             }
             let admissions = found.admissions(new, self.random() as usize, retry.failures);
             if !admissions.let_in() && found.ticket.is_none() {

@@ -152,6 +152,7 @@ impl<'a> Follower<'a> {
     pub(crate) async fn cancel(
         &mut self,
         config: &TenantConfig,
+        operator: Option<&str>,
         deadline: Time,
     ) -> Result<Option<Interruption>, UpdateError> {
         let agent = match config.agent_of(&self.log.head) {
@@ -160,7 +161,7 @@ impl<'a> Follower<'a> {
         };
         // One that is forgotten is left to the worker.
         let method = agent.map_or(StopMethod::ByRequest, |agent| agent.backend.abilities().stop);
-        self.engine.update(&mut self.log, |draft| draft.cancel(method)).await?;
+        self.engine.update(&mut self.log, |draft| draft.cancel_by(method, operator)).await?;
         tracing::info!(task = %self.log.head.id, "a cancel was requested");
         if self.log.head.lease.is_some() {
             self.shortest = BEHIND_WORKER;

@@ -4,12 +4,16 @@
 //! |---|---|
 //! | [`operations`] | a peer: the eleven operations of A2A |
 //! | [`worker`] | a task: runs it on its backend and calls its webhooks |
+//! | [`approvals`] | an approver: reads and decides one request, by a link |
 //! | [`control`] | the operator: apply, cancel, decide |
 //!
 //! They share an [`Engine`]. The rules that they follow are in `domain`, and all that they reach
 //! outside the process is behind [`ports`].
 
+pub mod approvals;
+mod audit;
 mod auth;
+mod budgets;
 mod cache;
 mod cards;
 mod config;
@@ -36,6 +40,7 @@ use std::time::Duration;
 use domain::active::{PeerLimits, Room};
 use domain::config::TenantConfig;
 use domain::rate::WindowCopy;
+use domain::trace::Span;
 use domain::{Owner, TaskId, Tenant, Time};
 use futures_util::future::join_all;
 
@@ -62,6 +67,7 @@ pub struct Engine {
     configs: Cache<Tenant, Reading<Arc<TenantConfig>>>,
     rate_windows: Cache<ItemKey, WindowCopy>,
     rooms: Cache<(Owner, PeerLimits), Room>,
+    tokens_used: Cache<Owner, budgets::TokenCount>,
     /// When this process woke a task, in which turn of its agent's queue.
     woken: Cache<(TaskId, u64), Time>,
     known_peers: auth::KnownPeers,
@@ -80,6 +86,7 @@ impl Engine {
             configs: Cache::default(),
             rate_windows: Cache::default(),
             rooms: Cache::default(),
+            tokens_used: Cache::default(),
             woken: Cache::default(),
             known_peers: Default::default(),
             known_issuers: Default::default(),
@@ -109,6 +116,19 @@ impl Engine {
     /// See [`ports::Random`].
     pub fn random(&self) -> u128 {
         self.ports.random.bits()
+    }
+
+    /// For a process that is about to freeze or end.
+    pub async fn flush_traces(&self) {
+        if let Some(traces) = &self.ports.traces {
+            traces.flush().await;
+        }
+    }
+
+    fn record_spans(&self, spans: impl IntoIterator<Item = Span>) {
+        if let Some(traces) = &self.ports.traces {
+            spans.into_iter().for_each(|span| traces.record(span));
+        }
     }
 
     /// Hurries work along. A wake-up may be lost, since whatever is owed is also in the due index.

@@ -3,6 +3,8 @@
 //! A change is drafted, committed on condition that nothing else has changed, and otherwise
 //! drafted again on what has. Then whoever it concerns is woken.
 
+use domain::outline::Need;
+use domain::trace::Span;
 use domain::{Draft, Head, Log, Pace, Phase, Refusal, Time};
 use protocol::State;
 
@@ -25,6 +27,9 @@ pub(crate) struct Change {
     after: Head,
     /// Webhooks are to be told at once.
     is_urgent: bool,
+    asks_for_approval: bool,
+    /// Those that end with it.
+    spans: Vec<Span>,
     /// The job that it calls for. Whoever takes it must see that a worker gets it.
     pub(crate) run: Option<Job>,
 }
@@ -39,6 +44,8 @@ impl Change {
             before: before.clone(),
             after: after.clone(),
             is_urgent: draft.entries.iter().any(|entry| entry.event.is_urgent()),
+            asks_for_approval: draft.new_approval().is_some(),
+            spans: Vec::new(),
             run: needs_worker.then(|| Job::run(after.key())),
         }
     }
@@ -85,8 +92,17 @@ impl<'a> Update<'a> {
         draft: Draft,
         extra: Option<ExtraWrite<'_>>,
     ) -> Result<Option<Change>, ServiceError> {
-        let change = Change::new(&log.head, &draft);
-        let commit = self.engine.store.tasks.commit(log, draft, extra, &mut self.attempts);
+        let (engine, mut change) = (self.engine, Change::new(&log.head, &draft));
+        let commit = async {
+            // The audit's record has the request.
+            if draft.ends_approval() {
+                Box::pin(engine.fill(log, Need::Approvals)).await?;
+            }
+            if engine.ports.traces.is_some() {
+                change.spans = Span::of_change(log, &draft);
+            }
+            engine.store.tasks.commit(log, draft, extra, &mut self.attempts).await
+        };
         let Err(mut error) = commit.await else {
             self.engine.publish(log);
             return Ok(Some(change));
@@ -139,12 +155,15 @@ impl Engine {
         }
     }
 
-    pub(crate) async fn announce(&self, Change { before, after, is_urgent, run }: Change) {
+    pub(crate) async fn announce(&self, change: Change) {
+        let Change { before, after, is_urgent, asks_for_approval, spans, run } = change;
+        self.record_spans(spans);
         if after.state.is_terminal() && !before.state.is_terminal() {
             self.report_end(&after);
         }
         let deliver = (is_urgent && after.webhooks > 0).then(|| Job::Deliver(after.key()));
-        let own = self.wake_all(run.into_iter().chain(deliver).collect());
+        let announce = asks_for_approval.then(|| Job::Announce(after.key()));
+        let own = self.wake_all(run.into_iter().chain(deliver).chain(announce).collect());
         tokio::join!(biased; own, self.advance_queues(&before, &after));
     }
 

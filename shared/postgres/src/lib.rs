@@ -8,6 +8,7 @@ mod jobs;
 mod keys;
 mod notices;
 mod pool;
+mod role;
 mod schema;
 mod secrets;
 mod settings;

@@ -10,6 +10,7 @@ use crate::Error;
 
 /// Deeper values overflow the recursive parsers of the agents and peers that get them.
 const MAX_DEPTH: usize = 64;
+const INDENTED_BYTES: usize = 32 * 1024;
 
 /// A JSON value kept as compact text, so that its numbers and key order pass through unchanged.
 #[derive(Clone, Debug, Serialize)]
@@ -36,6 +37,29 @@ impl Json {
 
     pub fn is_object(&self) -> bool {
         self.as_str().starts_with('{')
+    }
+
+    /// For people: a line for each member, with its numbers and its order as they are. Indentation
+    /// multiplies the size of a deep value, so a large one stays compact.
+    pub fn indented(&self) -> String {
+        if self.as_str().len() > INDENTED_BYTES {
+            return self.as_str().to_owned();
+        }
+        let (mut text, mut depth) = (String::new(), 0);
+        let (mut quoted, mut escaped, mut last) = (false, false, ' ');
+        for c in self.as_str().chars() {
+            let (opened, closes) = (matches!(last, '[' | '{'), matches!(c, ']' | '}'));
+            if !quoted {
+                depth = depth + usize::from(opened) - usize::from(closes);
+                if opened != closes || last == ',' {
+                    text += &format!("\n{}", "  ".repeat(depth));
+                }
+                text.extend((last == ':').then_some(' '));
+            }
+            text.push(c);
+            (quoted, escaped, last) = (quoted != (c == '"' && !escaped), c == '\\' && !escaped, c);
+        }
+        text
     }
 
     /// Unset if it is not a `T`.

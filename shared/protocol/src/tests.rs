@@ -147,3 +147,19 @@ fn push_configs_round_trip_through_the_nested_shape() {
     assert_eq!(PushConfig::from(nested), config);
     assert!(!format!("{config:?}").contains("secret"));
 }
+
+#[test]
+fn indented_json_keeps_its_strings_numbers_and_order() {
+    let json: Json = serde_json::from_str(r#"{"z":[1.10,{}],"a,:":"[\"{\\","b":[]}"#).unwrap();
+    let lines = [
+        "{",
+        r#"  "z": ["#,
+        "    1.10,",
+        "    {}",
+        "  ],",
+        r#"  "a,:": "[\"{\\","#,
+        r#"  "b": []"#,
+        "}",
+    ];
+    assert_eq!(json.indented(), lines.join("\n"));
+}

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::{Add, Sub};
+use std::str::FromStr;
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -15,6 +16,11 @@ impl Time {
 
     pub fn seconds(self) -> u64 {
         self.0 / 1000
+    }
+
+    /// For people, as in `2027-01-31 14:05 UTC`.
+    pub fn to_the_minute(self) -> String {
+        format!("{} UTC", self.to_string()[..16].replace('T', " "))
     }
 }
 
@@ -61,11 +67,18 @@ impl Serialize for Time {
     }
 }
 
+impl FromStr for Time {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let time: jiff::Timestamp =
+            text.parse().map_err(|_| "expected a time such as 2027-01-01T12:00:00Z")?;
+        Ok(Self(time.as_millisecond().try_into().unwrap_or(0)))
+    }
+}
+
 impl<'de> Deserialize<'de> for Time {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let time: jiff::Timestamp = String::deserialize(deserializer)?
-            .parse()
-            .map_err(|_| de::Error::custom("expected a time such as 2027-01-01T12:00:00Z"))?;
-        Ok(Self(time.as_millisecond().try_into().unwrap_or(0)))
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
 }

@@ -1,12 +1,12 @@
 //! `apply`: reads a config file, has the engine apply it, and says how to call the result.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use domain::PeerName;
 use domain::text::list;
 use domain::token::Token;
+use domain::{AgentId, PeerName};
 use engine::control::{ControlError, DesiredTenant, Plan};
 use serde::Serialize;
 
@@ -15,8 +15,10 @@ use crate::target::Target;
 use crate::terminal::{self, OutputFormat};
 
 #[derive(Serialize)]
-struct Applied {
-    changes: Vec<String>,
+struct Applied<'a> {
+    changes: &'a [String],
+    /// The agents of each peer that changes.
+    reach: BTreeMap<&'a PeerName, BTreeSet<&'a AgentId>>,
     /// The tokens that were issued just now.
     tokens: BTreeMap<PeerName, Token>,
     url: String,
@@ -59,9 +61,14 @@ pub(crate) async fn run(
         );
     }
     let followers = if target.has_functions() { "functions" } else { "servers" };
-    let applied = Applied { url: target.base_url(&plan.config), changes: plan.changes, tokens };
+    let applied = Applied {
+        url: target.base_url(&plan.config),
+        changes: &plan.changes,
+        reach: plan.reach(),
+        tokens,
+    };
     out.show(&applied, |applied| {
-        let mut lines = applied.changes.clone();
+        let mut lines = plan.lines();
         lines.push(match (lines.is_empty(), dry_run) {
             (true, _) => "Nothing changes.".to_owned(),
             (false, true) => "Nothing was applied.".to_owned(),

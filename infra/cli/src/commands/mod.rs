@@ -1,5 +1,6 @@
 pub(crate) mod apply;
 pub(crate) mod approvals;
+pub(crate) mod audit;
 pub(crate) mod card_key;
 pub(crate) mod check_token;
 pub(crate) mod doctor;
@@ -10,3 +11,4 @@ pub(crate) mod rekey;
 pub(crate) mod send;
 pub(crate) mod tasks;
 pub(crate) mod tenants;
+pub(crate) mod usage;

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::args::PeerCommand;
 use crate::target::Target;
 use crate::terminal::{self, OutputFormat, table};
-use crate::views::{self, PeerRow};
+use crate::views::PeerRow;
 
 pub(crate) async fn run(target: &Target, command: PeerCommand, out: OutputFormat) -> Result<()> {
     let operator = &target.operator;
@@ -25,13 +25,23 @@ pub(crate) async fn run(target: &Target, command: PeerCommand, out: OutputFormat
                     } else {
                         peer.rate_limit_per_minute.to_string()
                     },
+                    peer.per_day(),
                     list(&peer.webhooks),
                     list(&peer.url),
                     peer.sends(),
                 ]
             });
             table(
-                ["PEER", "AGENTS", "MAY APPROVE", "PER MINUTE", "WEBHOOKS", "URL", "SENDS"],
+                [
+                    "PEER",
+                    "AGENTS",
+                    "MAY APPROVE",
+                    "PER MINUTE",
+                    "PER DAY",
+                    "WEBHOOKS",
+                    "URL",
+                    "SENDS",
+                ],
                 rows,
                 "No peers.",
             )
@@ -66,7 +76,9 @@ pub(crate) async fn run(target: &Target, command: PeerCommand, out: OutputFormat
 }
 
 async fn listed(operator: &Operator) -> Result<Vec<PeerRow>> {
-    let (mut rows, revoked) = (views::peers(operator).await?, operator.revoked_identities().await?);
-    rows.iter_mut().for_each(|row| row.revoked = revoked.contains(&row.name));
-    Ok(rows)
+    let config = operator.config().await?;
+    if !config.enabled {
+        terminal::note("The config says `enabled: false`, so every call is refused.");
+    }
+    PeerRow::all(operator, &config).await
 }

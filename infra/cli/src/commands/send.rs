@@ -1,8 +1,7 @@
 //! Sends a task as any A2A client would, by way of the `a2a` backend.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use domain::abilities::Files;
-use domain::config::{BackendConfig, is_loopback};
+use domain::config::{BackendConfig, Peer, is_loopback};
 use domain::output::Assembly;
 use domain::run::RunEvent;
 use domain::text::{Detail, list, parts_as_text};
@@ -10,8 +9,8 @@ use domain::token::Token;
 use domain::{AgentId, ContextId, Failure, PeerName, TaskId};
 use engine::ports::{Backends, Caller, Credentials, Random, RunEvents, System, Turn};
 use futures_util::StreamExt;
-use protocol::{Artifact, Message, Part, Role};
-use serde::Serialize;
+use protocol::Artifact;
+use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::args::{Send, TargetArgs, misuse};
@@ -21,8 +20,20 @@ use crate::terminal::{self, OutputFormat, Streamed};
 use crate::views::{masked, words};
 
 pub(crate) struct Destination {
-    url: Url,
-    token: Option<Token>,
+    pub(crate) url: Url,
+    pub(crate) token: Option<Token>,
+    /// The task whose question the text answers.
+    pub(crate) task: Option<String>,
+}
+
+/// Who sends to this gateway, and where in it. Whatever is unset has its default.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Address {
+    pub(crate) peer: Option<PeerName>,
+    pub(crate) agent: Option<AgentId>,
+    pub(crate) context_id: Option<ContextId>,
+    pub(crate) task_id: Option<String>,
 }
 
 #[derive(Default, Serialize)]
@@ -50,25 +61,28 @@ pub(crate) async fn run(args: &TargetArgs, options: Send, out: OutputFormat) -> 
                 token.is_none() || url.scheme() == "https" || is_loopback(&url),
                 "A2A_TOKEN is sent only over HTTPS or to loopback"
             );
-            (Destination { url, token }, text)
+            (Destination { url, token, task: options.task }, text)
         }
         ([text], None) => {
             let target = own.insert(Target::open(args).await?);
-            (
-                Destination::gateway(target, options.peer.as_ref(), options.agent.as_ref()).await?,
-                text,
-            )
+            let (context_id, task_id) = (options.context.clone(), options.task);
+            let address = Address { peer: options.peer, agent: options.agent, context_id, task_id };
+            let destination = Destination::gateway(target, &address).await?;
+            if let Some(task) = destination.task.as_ref().filter(|_| address.task_id.is_none()) {
+                terminal::note(format!("This answers the question of task {task}."));
+            }
+            (destination, text)
         }
         ([to, text], None) if to.starts_with("a2a:") => {
             let name = to["a2a:".len()..].parse().map_err(anyhow::Error::msg)?;
-            (Destination::peer(&Target::open(args).await?, &name).await?, text)
+            (Destination::peer(&Target::open(args).await?, &name, options.task).await?, text)
         }
         _ => misuse("give one text, in quotes, after either a2a:PEER or --url"),
     };
     let mut printed = Streamed::default();
     let sent = destination.exchange(text, options.context, |event| match event {
         _ if out.json => {}
-        RunEvent::Output(chunk) => printed.write(&words(&chunk.artifact.parts), chunk.append),
+        RunEvent::Output(chunk) => printed.write(chunk),
         RunEvent::Progress(parts) => printed.interrupt(&words(parts)),
         _ => {}
     });
@@ -85,8 +99,11 @@ pub(crate) async fn run(args: &TargetArgs, options: Send, out: OutputFormat) -> 
         ("completed", Some(words)) if !out.json => terminal::note(words),
         ("completed", _) => {}
         (state, message) => {
-            let task = sent.id.map(|id| format!(" (task {id})")).unwrap_or_default();
-            bail!("{state}: {}{task}", message.unwrap_or_default())
+            let task = sent.id.map(|id| match state {
+                "input-required" => format!(" (task {id}; to answer, send with --task {id})"),
+                _ => format!(" (task {id})"),
+            });
+            bail!("{state}: {}{}", message.unwrap_or_default(), task.unwrap_or_default())
         }
     }
     Ok(())
@@ -94,17 +111,18 @@ pub(crate) async fn run(args: &TargetArgs, options: Send, out: OutputFormat) -> 
 
 impl Destination {
     /// This gateway, as one of its peers.
-    pub(crate) async fn gateway(
-        target: &Target,
-        peer: Option<&PeerName>,
-        agent: Option<&AgentId>,
-    ) -> Result<Self> {
+    pub(crate) async fn gateway(target: &Target, address: &Address) -> Result<Self> {
+        let (mut peer, agent) = (address.peer.clone(), address.agent.as_ref());
         if let Some(database) = target.database() {
             Server::at_least_one(database).await?;
         }
+        if let Some(id) = address.task_id.as_ref().filter(|_| peer.is_none()) {
+            let task = target.operator.task(id.parse().map_err(anyhow::Error::msg)?).await?;
+            peer = Some(task.head.owner.peer);
+        }
         let scope = agent.map(|agent| format!("agents/{agent}/")).unwrap_or_default();
         let config = target.operator.config().await?;
-        let peer = target.operator.peer_with_token(peer).await.map_err(|error| {
+        let peer = target.operator.peer_with_token(peer.as_ref()).await.map_err(|error| {
             match config.issuers.is_empty() {
                 true => anyhow!(error),
                 false => anyhow!(
@@ -122,19 +140,18 @@ impl Destination {
         let url = format!("{}{scope}a2a/v1", target.own_url()).parse();
         let url =
             url.context("the worker function lacks A2A_GATEWAY_URL; deploy the template again")?;
-        Ok(Self { url, token: Some(token) })
+        Ok(Self { url, token: Some(token), task: address.question(target, &peer).await? })
     }
 
-    async fn peer(target: &Target, name: &PeerName) -> Result<Self> {
+    async fn peer(target: &Target, name: &PeerName, task: Option<String>) -> Result<Self> {
         let peer = target.operator.peer(name).await?;
         let url = peer.settings.url.clone();
         let url = url.with_context(|| format!("peer {name} has no `url` in the config"))?;
-        Ok(Self { url, token: target.operator.outbound_token(&peer).await? })
+        Ok(Self { url, token: target.operator.outbound_token(&peer).await?, task })
     }
 
-    pub(crate) fn start(self, text: &str, context: &ContextId) -> Result<RunEvents> {
+    fn start(self, text: &str, context: &ContextId) -> Result<RunEvents> {
         ensure!(!text.trim().is_empty(), "the text is empty");
-        let message = Message::new(Role::User, "cli".to_owned(), vec![Part::text(text)]);
         let caller = Caller::of_operator(TaskId::generated(System.bits()), context.clone());
         let backend =
             BackendConfig::A2a { url: self.url, tenant: None, forward: Default::default() };
@@ -153,7 +170,7 @@ impl Destination {
         };
         Ok(local_backends()?
             .open(&backend, &credentials, caller)
-            .start(Turn::of(message, Files::Any))
+            .start(Turn::of_operator(text, self.task))
             .map(redacted)
             .boxed())
     }
@@ -166,7 +183,7 @@ impl Destination {
         mut watch: impl FnMut(&RunEvent),
     ) -> Result<SendResult> {
         let context = context.unwrap_or_else(|| ContextId::generated(System.bits()));
-        let url = masked(&self.url);
+        let (url, is_answer) = (masked(&self.url), self.task.is_some());
         let mut events = self.start(text, &context)?;
         let mut sent = SendResult { context_id: context.to_string(), ..SendResult::default() };
         let mut output = Assembly::default();
@@ -187,6 +204,11 @@ impl Destination {
                     (sent.state, sent.message) =
                         ("canceled", Some("The task was canceled.".to_owned()))
                 }
+                RunEvent::Failed(failure) | RunEvent::Lost(failure)
+                    if is_answer && sent.id.is_none() =>
+                {
+                    bail!("{url} took no answer: {failure}")
+                }
                 RunEvent::Failed(failure) if sent.id.is_none() => {
                     bail!("{url} took no task: {failure} {}", what_to_check(&failure))
                 }
@@ -199,11 +221,13 @@ impl Destination {
                     }
                     None => bail!(failure),
                 },
-                RunEvent::Busy(_, cause) => {
-                    bail!("{url} cannot be reached, or its rate limit is used up: {cause}")
-                }
+                RunEvent::Busy(_, cause) => match cause.status {
+                    Some(429) => bail!("{url} took no task: {}", cause.message),
+                    _ => bail!("{url} cannot be reached, or its rate limit is used up: {cause}"),
+                },
                 RunEvent::Context(id) => sent.context_id = id,
                 RunEvent::Progress(_)
+                | RunEvent::Used(_)
                 | RunEvent::Lapsed
                 | RunEvent::HistoryTooLong
                 | RunEvent::Unstoppable => {}
@@ -217,6 +241,25 @@ impl Destination {
             .collect::<Vec<_>>()
             .join("\n");
         Ok(sent)
+    }
+}
+
+impl Address {
+    /// The task that it names, or else the one that asks in its context, which a new task would cancel.
+    async fn question(&self, target: &Target, peer: &Peer) -> Result<Option<String>> {
+        let (None, Some(context)) = (&self.task_id, &self.context_id) else {
+            return Ok(self.task_id.clone());
+        };
+        let Some(task) = target.operator.open_question(peer, context).await? else {
+            return Ok(None);
+        };
+        ensure!(
+            self.agent.as_ref().is_none_or(|agent| *agent == task.agent),
+            "task {} of the agent {} waits for an answer in that context; answer or cancel it first",
+            task.id,
+            task.agent
+        );
+        Ok(Some(task.id.to_string()))
     }
 }
 

@@ -14,6 +14,7 @@ struct TenantRow {
     tenant: Tenant,
     name: String,
     agents: Vec<AgentId>,
+    enabled: bool,
 }
 
 pub(crate) async fn run(target: Target, command: TenantCommand, out: OutputFormat) -> Result<()> {
@@ -24,14 +25,16 @@ pub(crate) async fn run(target: Target, command: TenantCommand, out: OutputForma
                 .map(|(tenant, it)| TenantRow {
                     tenant,
                     name: it.name,
+                    enabled: it.enabled,
                     agents: it.agents.into_keys().collect(),
                 })
                 .collect();
             out.show(&rows, |rows| {
-                let cells = rows
-                    .iter()
-                    .map(|row| [row.tenant.to_string(), row.name.clone(), list(&row.agents)]);
-                table(["TENANT", "NAME", "AGENTS"], cells, "No tenants.")
+                let cells = rows.iter().map(|row| {
+                    let state = if row.enabled { "enabled" } else { "disabled" };
+                    [row.tenant.to_string(), row.name.clone(), list(&row.agents), state.to_owned()]
+                });
+                table(["TENANT", "NAME", "AGENTS", "STATE"], cells, "No tenants.")
             });
         }
         TenantCommand::Remove { name, yes } => {

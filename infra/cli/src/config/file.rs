@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use domain::token::Token;
-use domain::{AgentId, IssuerName, PeerName, Tenant};
+use domain::{AgentId, ApproverName, IssuerName, PeerName, Tenant};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -62,6 +62,12 @@ pub(super) struct ConfigFile {
     pub(super) max_open_waits: Option<u64>,
     /// Unfinished tasks per peer: 1 to 100,000. Default 1,000.
     pub(super) max_active_tasks: Option<u64>,
+    /// New tasks per peer in a day (UTC). Unset: no limit.
+    pub(super) max_tasks_per_day: Option<u64>,
+    /// Model tokens per peer in a day (UTC), after which it gets no new task. Unset: no limit.
+    pub(super) max_tokens_per_day: Option<u64>,
+    /// How long the audit and the usage are kept: 1 to 3,660. Default 400.
+    pub(super) audit_days: Option<u64>,
     /// A task's life, waiting included: 1 to 720. Default 24.
     pub(super) max_task_hours: Option<u64>,
     /// How long a task, and its turn in the history, is kept after it ends: 1 to 8,760. Default 24.
@@ -82,6 +88,9 @@ pub(super) struct ConfigFile {
     /// Who may send tasks, or be sent them, by name.
     #[schemars(with = "BTreeMap<String, PeerEntry>")]
     pub(super) peers: BTreeMap<PeerName, PeerEntry>,
+    /// People who decide approvals by a link, by name.
+    #[schemars(with = "BTreeMap<String, ApproverEntry>")]
+    pub(super) approvers: BTreeMap<ApproverName, ApproverEntry>,
     /// Which agent a peer, or one of its contexts, gets.
     pub(super) bindings: Vec<Binding>,
 }
@@ -225,6 +234,10 @@ pub(super) struct PeerEntry {
     pub(super) rate_limit_per_minute: Option<u64>,
     /// Its own limit on unfinished tasks, in place of the tenant's.
     pub(super) max_active_tasks: Option<u64>,
+    /// Its own budget of tasks, in place of the tenant's.
+    pub(super) max_tasks_per_day: Option<u64>,
+    /// Its own budget of model tokens, in place of the tenant's.
+    pub(super) max_tokens_per_day: Option<u64>,
     /// How it gets output, in place of the tenant's setting.
     pub(super) stream: Option<StreamEntry>,
     /// Its JSON-RPC endpoint.
@@ -234,6 +247,21 @@ pub(super) struct PeerEntry {
     #[schemars(with = "Option<String>")]
     pub(super) outbound_token: Option<Token>,
     /// Allows plain HTTP beyond loopback, for `url` and `webhooks`.
+    pub(super) allow_http: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(rename = "Approver")]
+pub(super) struct ApproverEntry {
+    /// The agents whose approvals they may decide.
+    #[schemars(with = "Vec<String>")]
+    pub(super) agents: BTreeSet<AgentId>,
+    /// The webhook, such as Slack's, that gets their links. It is stored as a secret.
+    #[schemars(with = "String")]
+    pub(super) notify: Token,
+    /// Allows plain HTTP beyond loopback.
+    #[serde(default)]
     pub(super) allow_http: bool,
 }
 

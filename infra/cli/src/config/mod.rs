@@ -1,6 +1,7 @@
 //! From a config file to the records and secrets that it asks for.
 
 mod agent;
+mod approver;
 mod auth;
 mod card;
 mod file;
@@ -26,7 +27,7 @@ pub(crate) fn load(path: &Path, deployment: &Deployment) -> Result<DesiredTenant
     let folder = path.parent().unwrap_or(path);
     let desired = parse(&text::read(path)?, folder, deployment)
         .with_context(|| path.display().to_string())?;
-    for warning in tenant::without_effect(&desired.config) {
+    for warning in tenant::without_effect(&desired) {
         terminal::note(format!("warning: {}: {warning}", path.display()));
     }
     Ok(desired)

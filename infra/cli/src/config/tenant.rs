@@ -5,19 +5,20 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use domain::config::{BackendConfig, PeerSettings, StreamSetting, TenantConfig, is_loopback};
+use domain::config::{BackendConfig, Peer, PeerSettings, StreamSetting, TenantConfig, is_loopback};
 use domain::limits::HOUR_MS;
 use domain::text::list;
 use domain::token::Token;
+use domain::usage::Budgets;
 use domain::webhook::ANY_PUBLIC;
-use domain::{AgentId, PeerName};
+use domain::{AgentId, Epoch, PeerName};
 use engine::control::{DesiredPeer, DesiredTenant};
 use engine::ports::table::BODY_BYTES;
 use url::Url;
 
 use super::file::{self, ConfigFile};
 use super::resolver::{Resolver, check_base_url, within};
-use super::{agent, card, identity};
+use super::{agent, approver, card, identity};
 use crate::target::Deployment;
 
 const ACTIVE_TASKS: RangeInclusive<u64> = 1..=100_000;
@@ -51,6 +52,11 @@ pub(super) fn resolve(
             .agents
             .insert(id.clone(), resolved.map_err(|error| anyhow!("agents.{id}.{error:#}"))?);
     }
+    for (name, entry) in &file.approvers {
+        let resolved = approver::resolve(name, entry, &config, &mut resolver);
+        let resolved = resolved.map_err(|error| anyhow!("approvers.{name}.{error:#}"))?;
+        config.approvers.insert(name.clone(), resolved);
+    }
     config.push = peers.values().any(|peer| !peer.settings.webhooks.is_empty());
     config.takes_only_jwts =
         !config.issuers.is_empty() && !peers.values().any(DesiredPeer::has_token);
@@ -70,13 +76,14 @@ pub(super) fn resolve(
     let size = protocol::Json::of(&desired.config).as_str().len();
     ensure!(
         size <= BODY_BYTES,
-        "agents and issuers: together they take {size} bytes, and a tenant holds {BODY_BYTES}"
+        "agents, issuers and approvers: together they take {size} bytes, and a tenant holds {BODY_BYTES}"
     );
     Ok(desired)
 }
 
 /// The settings that another one cuts short.
-pub(super) fn without_effect(config: &TenantConfig) -> Vec<String> {
+pub(super) fn without_effect(desired: &DesiredTenant) -> Vec<String> {
+    let config = &desired.config;
     let TenantConfig { max_task_hours, retention_hours, .. } = config;
     let forgets = (config.dedupe_window_ms > retention_hours * HOUR_MS).then(|| {
         format!("dedupeWindowMs: a task is kept for only {retention_hours} h after it ends, and a later resend starts a new one; raise retentionHours")
@@ -87,7 +94,42 @@ pub(super) fn without_effect(config: &TenantConfig) -> Vec<String> {
             format!("agents.{id}.{key}: a task fails after {max_task_hours} h, which is sooner; raise maxTaskHours")
         })
     });
-    forgets.into_iter().chain(waits).collect()
+    forgets.into_iter().chain(waits).chain(uncounted_agents(desired)).collect()
+}
+
+/// The agents that a token budget is meant to limit, but whose tokens nobody reports.
+fn uncounted_agents(DesiredTenant { config, peers, .. }: &DesiredTenant) -> Vec<String> {
+    let mut limited = BTreeMap::<_, Vec<_>>::new();
+    for (name, desired) in peers.iter().filter(|(_, it)| it.settings.inbound) {
+        let peer = Peer {
+            name: name.clone(),
+            epoch: Epoch::default(),
+            settings: desired.settings.clone(),
+        };
+        if Budgets::of(&peer, config).max_tokens_per_day.is_some() {
+            for id in config.reachable(&peer) {
+                limited.entry(id.clone()).or_default().push(name);
+            }
+        }
+    }
+    limited.retain(|id, _| !config.agents[id].backend.abilities().reports_tokens);
+    let warning = |(id, peers): (AgentId, Vec<_>)| {
+        let others =
+            if peers.len() > 3 { format!(" and {} more", peers.len() - 3) } else { String::new() };
+        let peers = list(peers.iter().take(3));
+        format!(
+            "maxTokensPerDay: the agent {id} reports no tokens, so its tasks never use up the budget of {peers}{others}; use maxTasksPerDay for them"
+        )
+    };
+    limited.into_iter().map(warning).collect()
+}
+
+fn budgets(tasks: Option<u64>, tokens: Option<u64>) -> Result<Budgets> {
+    // Elsewhere 0 is no limit, and here it would read as "none at all". So it is neither.
+    Ok(Budgets {
+        max_tasks_per_day: within("maxTasksPerDay", tasks, 1..=1_000_000_000)?,
+        max_tokens_per_day: within("maxTokensPerDay", tokens, 1..=1_000_000_000_000_000)?,
+    })
 }
 
 fn settings(file: &ConfigFile, deployment: &Deployment) -> Result<TenantConfig> {
@@ -105,6 +147,7 @@ fn settings(file: &ConfigFile, deployment: &Deployment) -> Result<TenantConfig> 
         ("maxActiveTasks", file.max_active_tasks, ACTIVE_TASKS, &mut config.max_active_tasks),
         ("maxTaskHours", file.max_task_hours, 1..=720, &mut config.max_task_hours),
         ("retentionHours", file.retention_hours, 1..=8760, &mut config.retention_hours),
+        ("auditDays", file.audit_days, 1..=3660, &mut config.audit_days),
         ("dedupeWindowMs", file.dedupe_window_ms, 0..=2_592_000_000, &mut config.dedupe_window_ms),
         (
             "tokenOverlapMinutes",
@@ -144,6 +187,7 @@ fn settings(file: &ConfigFile, deployment: &Deployment) -> Result<TenantConfig> 
         advertised_grpc: file.advertised_grpc.clone(),
         card: card::tenant_profile(file)?,
         sign_cards: file.sign_cards,
+        budgets: budgets(file.max_tasks_per_day, file.max_tokens_per_day)?,
         enabled: file.enabled.unwrap_or(true),
         name: file.name.clone().unwrap_or(config.name),
         description: file.description.clone().unwrap_or(config.description),
@@ -207,6 +251,7 @@ fn resolve_peer(
         webhooks: peer.webhooks.iter().enumerate().map(origin).collect::<Result<_>>()?,
         rate_limit_per_minute: within("rateLimitPerMinute", peer.rate_limit_per_minute, RATES)?,
         max_active_tasks: within("maxActiveTasks", peer.max_active_tasks, ACTIVE_TASKS)?,
+        budgets: budgets(peer.max_tasks_per_day, peer.max_tokens_per_day)?,
         stream: match peer.stream.or(tenants_stream) {
             Some(file::StreamEntry::Tokens) => StreamSetting::Tokens,
             Some(file::StreamEntry::Answer) | None => StreamSetting::Answer,
@@ -218,12 +263,20 @@ fn resolve_peer(
     Ok(DesiredPeer { settings, token })
 }
 
-fn known_agent<'a>(desired: &'a DesiredTenant, id: &AgentId) -> Result<&'a BackendConfig> {
-    let agents = &desired.config.agents;
+fn known_agent<'a>(config: &'a TenantConfig, id: &AgentId) -> Result<&'a BackendConfig> {
+    let agents = &config.agents;
     agents
         .get(id)
         .map(|agent| &agent.backend)
         .with_context(|| format!("there is no agent {id}; the agents are: {}", list(agents.keys())))
+}
+
+pub(super) fn check_approvable(config: &TenantConfig, id: &AgentId) -> Result<()> {
+    ensure!(
+        !matches!(known_agent(config, id)?, BackendConfig::OpenClaw { .. }),
+        "OpenClaw shows no approvals over HTTP; those of {id} stay with its own operator"
+    );
+    Ok(())
 }
 
 fn choose_agents(desired: &mut DesiredTenant, file: &ConfigFile) -> Result<()> {
@@ -233,7 +286,7 @@ fn choose_agents(desired: &mut DesiredTenant, file: &ConfigFile) -> Result<()> {
         .map(|id| ("defaultAgent", id))
         .chain(file.expose_agents.iter().map(|id| ("exposeAgents", id)))
     {
-        known_agent(desired, id).context(key)?;
+        known_agent(&desired.config, id).context(key)?;
     }
     let config = &mut desired.config;
     let only = config.agents.keys().next().filter(|_| config.agents.len() == 1);
@@ -251,7 +304,7 @@ fn choose_agents(desired: &mut DesiredTenant, file: &ConfigFile) -> Result<()> {
 }
 
 fn bind(desired: &mut DesiredTenant, binding: &file::Binding) -> Result<()> {
-    known_agent(desired, &binding.agent).context("agent")?;
+    known_agent(&desired.config, &binding.agent).context("agent")?;
     let (name, context) = binding
         .peer
         .split_once(':')
@@ -279,15 +332,11 @@ fn check_peers(desired: &DesiredTenant) -> Result<()> {
             bail!("peers.{name}.token: {other} has the same one, and a token must name one peer");
         }
         for id in &settings.agents {
-            known_agent(desired, id).with_context(|| format!("peers.{name}.agents"))?;
+            known_agent(&desired.config, id).with_context(|| format!("peers.{name}.agents"))?;
         }
         for id in &settings.may_approve {
-            let backend =
-                known_agent(desired, id).with_context(|| format!("peers.{name}.mayApprove"))?;
-            ensure!(
-                !matches!(backend, BackendConfig::OpenClaw { .. }),
-                "peers.{name}.mayApprove: OpenClaw shows no approvals over HTTP; those of {id} stay with its own operator"
-            );
+            check_approvable(&desired.config, id)
+                .with_context(|| format!("peers.{name}.mayApprove"))?;
         }
         let has_agent = settings.agent.is_some()
             || !(settings.bound_contexts.is_empty() && settings.agents.is_empty());

@@ -1,37 +1,54 @@
 //! What the page asks for.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
-use axum::extract::{Path, Query, State};
+use axum::extract::{DefaultBodyLimit, Path, Query, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Json, Router, middleware};
+use clap::ValueEnum;
 use domain::approval::Decision;
-use domain::run::RunEvent;
-use domain::{AgentId, ContextId, Log, PeerName, Seq, TaskId};
-use futures_util::StreamExt;
+use domain::{Log, Seq, TaskId};
+use engine::ServiceError;
+use engine::control::ControlError;
 use http::StatusCode;
+use lru::LruCache;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, RwLock};
 
-use crate::args::TaskFilter;
-use crate::commands::approvals;
-use crate::commands::send::Destination;
+use super::{outage, send};
+use crate::args::UsageColumn;
 use crate::target::Target;
-use crate::views::{self, ApprovalRow, TaskDetail, TaskRow};
+use crate::views::{
+    self, ApprovalList, ApprovalRow, AuditPage, AuditQuery, PeerRow, TaskDetail, TaskPage,
+    TaskQuery, TaskRow, UsageQuery, UsageRow,
+};
 
-struct Console {
-    target: Target,
-    /// The task on show, so that each poll reads only what is new.
-    open: Mutex<Option<Log>>,
+const OPEN_TASKS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
+/// More than a gateway takes, so that it is the gateway that refuses a test message.
+const BODY_BYTES: usize = 5 << 20;
+
+pub(super) struct Console {
+    /// Replaced after an outage.
+    pub(super) target: RwLock<Arc<Target>>,
+    /// The tasks on show, so that each poll reads only what is new.
+    open: Mutex<LruCache<TaskId, Log>>,
+    /// The newest message that answered a question, and that task.
+    pub(super) last_answer: Mutex<Option<(String, String)>>,
 }
 
-type ConsoleState = State<Arc<Console>>;
-type ApiResult<T> = Result<Json<T>, Problem>;
+impl Console {
+    pub(super) async fn target(&self) -> Arc<Target> {
+        self.target.read().await.clone()
+    }
+}
 
-struct Problem(anyhow::Error);
+pub(super) type ConsoleState = State<Arc<Console>>;
+pub(super) type ApiResult<T> = Result<Json<T>, Problem>;
+
+pub(super) struct Problem(anyhow::Error);
 
 impl<E: Into<anyhow::Error>> From<E> for Problem {
     fn from(error: E) -> Self {
@@ -41,7 +58,14 @@ impl<E: Into<anyhow::Error>> From<E> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        refusal(StatusCode::UNPROCESSABLE_ENTITY, &format!("{:#}", self.0))
+        let service = match self.0.downcast_ref() {
+            Some(ControlError::Service(error)) => Some(error),
+            _ => self.0.downcast_ref(),
+        };
+        match service {
+            Some(ServiceError::Transient(cause)) => outage::response(&cause.to_string()),
+            _ => refusal(StatusCode::UNPROCESSABLE_ENTITY, &format!("{:#}", self.0)),
+        }
     }
 }
 
@@ -50,38 +74,56 @@ pub(super) fn refusal(status: StatusCode, message: &str) -> Response {
 }
 
 pub(super) fn router(target: Target) -> Router {
+    let console = Arc::new(Console {
+        target: Arc::new(target).into(),
+        open: LruCache::new(OPEN_TASKS).into(),
+        last_answer: Mutex::default(),
+    });
     Router::new()
         .route("/overview", get(overview))
         .route("/tasks", get(tasks))
         .route("/tasks/{id}", get(task))
         .route("/tasks/{id}/cancel", post(cancel))
         .route("/approvals", get(approvals))
-        .route("/approvals/{id}", post(decide))
-        .route("/send", post(send))
-        .with_state(Arc::new(Console { target, open: Mutex::new(None) }))
+        .route("/approvals/{id}", get(approval).post(decide))
+        .route("/usage", get(usage))
+        .route("/audit", get(audit))
+        .route("/send", post(send::send))
+        .layer(DefaultBodyLimit::max(BODY_BYTES))
+        .layer(middleware::from_fn_with_state(console.clone(), outage::watch))
+        .with_state(console)
 }
 
 async fn overview(State(console): ConsoleState) -> ApiResult<Value> {
-    let target = &console.target;
-    let config = target.operator.config().await?;
+    let target = console.target().await;
+    let (operator, config) = (&target.operator, target.operator.config().await?);
     let agents = config.agents.iter().map(|(id, agent)| {
         json!({
-            "id": id, "backend": agent.backend.name(), "description": agent.description, "url": agent.backend.url().map(views::masked),
+            "id": id, "backend": agent.backend.name(), "description": agent.description,
+            "url": agent.backend.url().map(views::masked),
             "exposed": config.expose_agents.contains(id), "default": config.default_agent.as_ref() == Some(id),
         })
     });
-    let agents: Value = agents.collect();
+    let approvers =
+        config.approvers.iter().map(|(name, it)| json!({ "name": name, "agents": it.agents }));
+    let peers = PeerRow::all(operator, &config).await?;
+    let removed =
+        operator.engine.store.peers.removed(&operator.tenant, operator.engine.now()).await?;
+    let mut removed: Vec<_> = removed.into_iter().map(|it| it.peer).collect();
+    removed.dedup();
+    removed.retain(|name| peers.iter().all(|it| it.name != *name));
     Ok(Json(json!({
-        "target": target.name(), "tenant": target.operator.tenant, "url": target.base_url(&config),
-        "peers": views::peers(&target.operator).await?, "agents": agents,
+        "target": target.name(), "tenant": operator.tenant, "url": target.base_url(&config),
+        "enabled": config.enabled, "peers": peers, "removedPeers": removed,
+        "agents": Value::from_iter(agents), "approvers": Value::from_iter(approvers),
     })))
 }
 
 async fn tasks(
     State(console): ConsoleState,
-    Query(filter): Query<TaskFilter>,
-) -> ApiResult<Vec<TaskRow>> {
-    Ok(Json(views::tasks(&console.target.operator, filter).await?))
+    Query(query): Query<TaskQuery>,
+) -> ApiResult<TaskPage> {
+    Ok(Json(TaskPage::read(&console.target().await.operator, query).await?))
 }
 
 #[derive(Deserialize)]
@@ -95,68 +137,55 @@ async fn task(
     Path(id): Path<TaskId>,
     Query(seen): Query<AfterSeq>,
 ) -> ApiResult<TaskDetail> {
-    let (target, mut open) = (&console.target, console.open.lock().await);
-    let log = match open.take().filter(|log| log.head.id == id) {
-        Some(mut log) => {
-            target.operator.engine.refresh(&mut log).await?;
-            log
-        }
+    let (target, known) = (console.target().await, console.open.lock().await.pop(&id));
+    let log = match known {
+        Some(mut log) => target.operator.engine.refresh(&mut log).await.map(|_| log)?,
         None => target.operator.task_to_follow(id).await?,
     };
-    Ok(Json(TaskDetail::after(open.insert(log), seen.after)))
+    let detail = TaskDetail::after(&log, seen.after).without_repeats();
+    console.open.lock().await.put(id, log);
+    Ok(Json(detail))
 }
 
 async fn cancel(State(console): ConsoleState, Path(id): Path<TaskId>) -> ApiResult<TaskRow> {
-    Ok(Json(TaskRow::from(&console.target.operator.cancel(id).await?)))
+    Ok(Json(TaskRow::from(&console.target().await.operator.cancel(id).await?)))
 }
 
-async fn approvals(State(console): ConsoleState) -> ApiResult<Vec<ApprovalRow>> {
-    Ok(Json(views::waiting_approvals(&console.target.operator).await?))
+async fn approvals(State(console): ConsoleState) -> ApiResult<ApprovalList> {
+    Ok(Json(ApprovalList::read(&console.target().await.operator).await?))
+}
+
+async fn approval(State(console): ConsoleState, Path(id): Path<String>) -> ApiResult<ApprovalRow> {
+    let (log, approval) = console.target().await.operator.approval(&id).await?;
+    Ok(Json(ApprovalRow::of(&log.head, approval)))
 }
 
 #[derive(Deserialize)]
 struct DecisionBody {
     decision: Decision,
+    reason: Option<String>,
 }
 
 async fn decide(
     State(console): ConsoleState,
     Path(id): Path<String>,
-    Json(body): Json<DecisionBody>,
+    Json(DecisionBody { decision, reason }): Json<DecisionBody>,
 ) -> ApiResult<ApprovalRow> {
-    Ok(Json(approvals::decide(&console.target, &id, body.decision).await?))
+    let (target, reason) = (console.target().await, reason.unwrap_or_default());
+    Ok(Json(ApprovalRow::decide(&target.operator, &id, decision, &reason).await?))
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct TestTask {
-    peer: PeerName,
-    text: String,
-    agent: Option<AgentId>,
-    context_id: Option<String>,
+async fn usage(
+    State(console): ConsoleState,
+    Query(query): Query<UsageQuery>,
+) -> ApiResult<Vec<UsageRow>> {
+    let (target, every_column) = (console.target().await, UsageColumn::value_variants());
+    Ok(Json(UsageRow::read(&target.operator, query, every_column).await?))
 }
 
-/// Sends through the public endpoint with the peer's token, so that it tests what a peer would do.
-async fn send(State(console): ConsoleState, Json(task): Json<TestTask>) -> ApiResult<Value> {
-    let target = &console.target;
-    let context = task
-        .context_id
-        .map(|id| id.parse())
-        .transpose()
-        .map_err(|rule| anyhow!("context: {rule}"))?;
-    let context = context.unwrap_or_else(|| ContextId::generated(target.operator.engine.random()));
-    let destination = Destination::gateway(target, Some(&task.peer), task.agent.as_ref()).await?;
-    match destination
-        .start(&task.text, &context)?
-        .next()
-        .await
-        .context("the gateway did not answer")?
-    {
-        RunEvent::Started(run) => Ok(Json(json!({ "id": backends::a2a_task_id(&run) }))),
-        RunEvent::Failed(failure) | RunEvent::Lost(failure) => Err(anyhow!(failure).into()),
-        _ => {
-            Err(anyhow!("the gateway cannot be reached, or the peer's rate limit is used up")
-                .into())
-        }
-    }
+async fn audit(
+    State(console): ConsoleState,
+    Query(query): Query<AuditQuery>,
+) -> ApiResult<AuditPage> {
+    Ok(Json(AuditPage::read(&console.target().await.operator, query).await?))
 }

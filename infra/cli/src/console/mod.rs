@@ -2,12 +2,15 @@
 //! browser on this machine that has this launch's secret.
 
 mod api;
+mod outage;
+mod page;
+mod send;
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use axum::Router;
-use axum::extract::{Request, State};
+use axum::extract::{Path, Request, State};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
@@ -25,7 +28,7 @@ use crate::terminal::{self, OutputFormat};
 const HARDENING: [(HeaderName, &str); 4] = [
     (
         CONTENT_SECURITY_POLICY,
-        "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+        "default-src 'self'; img-src 'self' blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     ),
     (X_CONTENT_TYPE_OPTIONS, "nosniff"),
     (REFERRER_POLICY, "same-origin"),
@@ -47,24 +50,33 @@ pub(crate) async fn run(target: Target, port: u16, out: OutputFormat) -> Result<
     out.show(&serde_json::json!({ "url": url }), |_| url.clone());
     terminal::note("Open that address. It works until you stop this command.");
 
-    let file = |media_type: &'static str, text: &'static str| {
-        get(async move || ([(CONTENT_TYPE, media_type)], text))
-    };
     let access = Arc::new(Access {
         hosts: [format!("127.0.0.1:{port}"), format!("localhost:{port}")],
         secret,
     });
     let router = Router::new()
-        .route("/", file("text/html; charset=utf-8", include_str!("page/index.html")))
-        .route("/app.js", file("text/javascript; charset=utf-8", include_str!("page/app.js")))
-        .route("/style.css", file("text/css; charset=utf-8", include_str!("page/style.css")))
+        .route("/", get(async || file("index.html")))
+        .route("/{name}", get(async |Path(name): Path<String>| file(&name)))
         .nest("/api", api::router(target))
         .layer(middleware::from_fn_with_state(access, guard));
     Ok(dev::serve(listener, router).await?)
 }
 
+fn file(name: &str) -> Response {
+    let Some((_, text)) = page::FILES.iter().find(|it| it.0 == name) else {
+        return StatusCode::NOT_FOUND.into_response();
+    };
+    let media_type = match name.rsplit('.').next() {
+        Some("js") => "text/javascript; charset=utf-8",
+        Some("css") => "text/css; charset=utf-8",
+        Some("svg") => "image/svg+xml",
+        _ => "text/html; charset=utf-8",
+    };
+    ([(CONTENT_TYPE, media_type)], *text).into_response()
+}
+
 async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
-    let (headers, is_api) = (request.headers(), request.uri().path().starts_with("/api"));
+    let (headers, is_api) = (request.headers(), request.uri().path().starts_with("/api/"));
     let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     // A foreign Host is DNS rebinding; a foreign Origin is another site's script.
     let host = header(HOST).filter(|host| access.hosts.iter().any(|own| own == host));

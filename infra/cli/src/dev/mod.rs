@@ -71,7 +71,7 @@ pub(crate) async fn run(args: &TargetArgs, options: &Dev) -> Result<()> {
         Functions::Here(host) => {
             listeners.into_iter().for_each(|(it, service)| host.listen(it, service))
         }
-        Functions::Watched(_) => write_functions_env(&folder, &access)?,
+        Functions::Watched(url) => write_functions_env(&folder, &access, url)?,
     }
     if args.database().is_some() {
         terminal::note(format!(
@@ -165,11 +165,12 @@ async fn configure(target: &mut Target, file: Option<&Path>) -> Result<()> {
     Ok(())
 }
 
-fn write_functions_env(folder: &Path, access: &DevAccess) -> Result<()> {
+fn write_functions_env(folder: &Path, access: &DevAccess, url: &url::Url) -> Result<()> {
     let secrets = std::path::absolute(DevAccess::secrets(folder).0)?;
     let DevAccess { endpoint, key } = access;
     let variables = format!(
-        "A2A_GATEWAY_STACK={DEV_STACK}\nA2A_GATEWAY_SECRETS_FILE={}\nAWS_ENDPOINT_URL={endpoint}\nAWS_REGION=us-east-1\n\
+        "A2A_GATEWAY_STACK={DEV_STACK}\nA2A_GATEWAY_URL={url}\nA2A_GATEWAY_SECRETS_FILE={}\n\
+         AWS_ENDPOINT_URL={endpoint}\nAWS_REGION=us-east-1\n\
          AWS_ACCESS_KEY_ID={key}\nAWS_SECRET_ACCESS_KEY=unused\nAWS_EC2_METADATA_DISABLED=true\n",
         secrets.display()
     );

@@ -133,10 +133,18 @@ async fn route(
         };
         ("grpc", response.map(|body| while_it_is_read(Body::new(body))))
     } else if request.path.contains("/.well-known/") {
-        ("card", Box::pin(card(&host, &request)).await)
+        let card = async { agent_card::handle(engine, &request).await.into_response() };
+        ("card", Box::pin(without_token(&host, host.callers.key(&request.path), card)).await)
     } else {
-        let response = Box::pin(ingress::handle(engine, &caller, request)).await;
-        ("http", response.map(|body| Body::from_stream(body.map(Ok::<_, Infallible>))))
+        let link = ingress::is_link(&request.path).then(|| host.callers.key(&request.path));
+        let response = async {
+            let response = Box::pin(ingress::handle(engine, &caller, request)).await;
+            response.map(|body| Body::from_stream(body.map(Ok::<_, Infallible>)))
+        };
+        match link {
+            Some(key) => ("approval", Box::pin(without_token(&host, key, response)).await),
+            None => ("http", response.await),
+        }
     };
     let status = response
         .extensions()
@@ -153,17 +161,21 @@ async fn route(
     })
 }
 
-/// A tenant that does not exist is looked for each time, so a card that was never served takes a turn.
-async fn card(host: &Host, request: &HttpRequest) -> Response {
-    let verdict = |card: &http::Response<String>| match card.status() {
+/// For a card or a link. One that does not exist is looked for each time, so any that was never
+/// served takes a turn.
+async fn without_token(
+    host: &Host,
+    key: u64,
+    response: impl Future<Output = Response>,
+) -> Response {
+    let verdict = |response: &Response| match response.status() {
         StatusCode::OK | StatusCode::NOT_MODIFIED => Verdict::Served,
         StatusCode::NOT_FOUND => Verdict::Refused,
         _ => Verdict::Unknown,
     };
-    let (key, card) = (host.callers.key(&request.path), agent_card::handle(&host.engine, request));
     let standing = host.callers.last_served(key).map_or(Standing::Stranger, |_| Standing::Known);
-    match host.callers.check(key, standing, card, verdict).await {
-        Ok(card) => card.into_response(),
+    match host.callers.check(key, standing, response, verdict).await {
+        Ok(response) => response,
         Err(error) => {
             let status = StatusCode::from_u16(error.kind.http_status()).unwrap_or_default();
             (status, [(RETRY_AFTER, "1")], error.message).into_response()

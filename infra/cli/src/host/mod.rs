@@ -66,8 +66,9 @@ impl Host {
     pub(crate) fn new(ports: Ports, options: HostOptions) -> Result<Arc<Self>> {
         let HostOptions { url, certificate, max_connections, notifier, successor } = options;
         let metrics = Arc::new(HostMetrics::new());
-        let ports = Ports { metrics: metrics.clone(), ..crate::target::with_signatures(ports) };
-        let workers = Workers::new(ports, notifier, successor)?;
+        let ports =
+            Ports { metrics: metrics.clone(), ..crate::target::with_signatures_and_traces(ports) };
+        let workers = Workers::new(ports, notifier, url.own.clone(), successor)?;
         Ok(Arc::new(Self {
             engine: Engine::new(workers.ports()).into(),
             workers,
@@ -104,6 +105,7 @@ impl Host {
         self.workers.stop().await;
         self.open.close();
         _ = tokio::time::timeout(LAST_REPLIES, self.open.wait()).await;
+        self.engine.flush_traces().await;
     }
 }
 

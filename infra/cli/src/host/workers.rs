@@ -28,6 +28,7 @@ impl Workers {
     pub(super) fn new(
         ports: Ports,
         notifier: Arc<dyn Notifier>,
+        own_url: String,
         successor: Option<Arc<dyn Invoker>>,
     ) -> Result<Arc<Self>> {
         let (backends, webhooks) =
@@ -36,7 +37,14 @@ impl Workers {
             let invoker = Arc::new(LocalInvoker { workers: workers.clone(), successor });
             let worker = Worker::new(
                 Ports { invoker, ..ports },
-                WorkerPorts { issuers: backends.clone(), backends, webhooks, notifier },
+                WorkerPorts {
+                    issuers: backends.clone(),
+                    approvers: backends.clone(),
+                    backends,
+                    webhooks,
+                    notifier,
+                    own_url,
+                },
             );
             Self { worker, running: TaskTracker::new() }
         }))

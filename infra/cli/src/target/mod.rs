@@ -2,11 +2,12 @@
 
 mod database;
 mod issuers;
+mod operator_name;
 mod stack;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result, ensure};
 use aws_config::BehaviorVersion;
@@ -16,7 +17,7 @@ use domain::{AgentId, Scope, Tenant};
 use engine::Engine;
 use engine::control::{DesiredTenant, Operator};
 use engine::ports::table::FORMAT;
-use engine::ports::{Job, Ports, SecretWriter};
+use engine::ports::{Job, OperatorName, Ports, SecretWriter, Traces};
 use engine::worker::JobResult;
 
 pub(crate) use self::database::Database;
@@ -49,14 +50,15 @@ struct Opened {
     deployment: Deployment,
     ports: Ports,
     secrets: Arc<dyn SecretWriter>,
+    name: Arc<dyn OperatorName>,
 }
 
 pub(crate) struct Target {
     pub(crate) operator: Operator,
     pub(crate) platform: Platform,
     pub(crate) deployment: Deployment,
-    /// It is given with --tenant.
-    has_chosen_tenant: bool,
+    /// What it was opened with.
+    args: TargetArgs,
 }
 
 async fn open_database(url: &str) -> Result<Opened> {
@@ -70,23 +72,31 @@ async fn open_database(url: &str) -> Result<Opened> {
         platform: Platform::Servers(database),
         deployment: Deployment::self_hosted().at(url, format),
         ports,
+        name: secrets.clone(),
         secrets,
     })
 }
 
 impl Target {
     pub(crate) async fn open(args: &TargetArgs) -> Result<Self> {
-        let Opened { platform, deployment, ports, secrets } = match args.database() {
+        let Opened { platform, deployment, ports, secrets, name } = match args.database() {
             Some(url) => open_database(&url).await?,
             None => stack::open(args).await?,
         };
         let operator = Operator {
-            engine: Engine::new(with_signatures(ports)),
+            engine: Engine::new(with_signatures_and_traces(ports)),
             secrets,
+            name,
             tenant: args.tenant.clone().unwrap_or_default(),
             progress: Arc::new(TerminalProgress),
         };
-        Ok(Self { operator, platform, deployment, has_chosen_tenant: args.tenant.is_some() })
+        Ok(Self { operator, platform, deployment, args: args.clone() })
+    }
+
+    /// The same gateway, found anew: `dev` has another port after a restart, and AWS credentials
+    /// may have been renewed. A database's connections mend themselves, so it needs none of that.
+    pub(crate) async fn reopened(&self) -> Option<Self> {
+        if self.database().is_some() { None } else { Self::open(&self.args).await.ok() }
     }
 
     /// The stack's or the database's.
@@ -112,7 +122,7 @@ impl Target {
     /// Reads a config file, and works on the tenant that it names unless --tenant names one.
     pub(crate) async fn load_config(&mut self, file: &Path) -> Result<DesiredTenant> {
         let mut desired = config::load(file, &self.deployment)?;
-        if let Some(name) = desired.name.clone().filter(|_| !self.has_chosen_tenant) {
+        if let Some(name) = desired.name.clone().filter(|_| self.args.tenant.is_none()) {
             self.operator.tenant = name;
         }
         issuers::find_token_urls(&self.operator, &mut desired.config).await?;
@@ -122,7 +132,7 @@ impl Target {
     /// Works on a tenant that exists, if there is one that --tenant allows.
     pub(crate) async fn choose_existing_tenant(&mut self) -> Result<bool> {
         let tenants = self.operator.engine.store.configs.all().await?;
-        if !self.has_chosen_tenant
+        if self.args.tenant.is_none()
             && !tenants.contains_key(&self.operator.tenant)
             && let Some(other) = tenants.keys().next()
         {
@@ -194,9 +204,11 @@ impl Deployment {
     }
 }
 
-/// `ports`, which can also check JWTs and sign cards.
-pub(crate) fn with_signatures(ports: Ports) -> Ports {
-    Ports { jwts: Arc::new(jose::StrictVerifier), signer: Arc::new(jose::Es256Signer), ..ports }
+/// `ports`, which can also check JWTs and sign cards, and export traces if the environment says so.
+pub(crate) fn with_signatures_and_traces(ports: Ports) -> Ports {
+    static TRACES: LazyLock<Option<Arc<dyn Traces>>> = LazyLock::new(otlp::from_environment);
+    let (jwts, signer) = (Arc::new(jose::StrictVerifier), Arc::new(jose::Es256Signer));
+    Ports { jwts, signer, traces: TRACES.clone(), ..ports }
 }
 
 /// The backends as this machine reaches them, with its standard AWS settings.

@@ -11,12 +11,13 @@ use aws_config::retry::RetryConfig;
 use aws_sdk_lambda::error::ProvideErrorMetadata;
 use aws_sdk_lambda::primitives::Blob;
 use domain::config::is_loopback;
-use engine::ports::{Job, Ports, SecretWriter, Secrets};
+use engine::ports::{Job, OperatorName, Ports, SecretWriter, Secrets};
 use engine::worker::JobResult;
 use protocol::Json;
 use runtime::SecretsFile;
 use serde::{Deserialize, Serialize};
 
+use super::operator_name::{IamCaller, LocalAccount};
 use super::{Deployment, Opened, Platform};
 use crate::args::TargetArgs;
 
@@ -89,8 +90,12 @@ pub(super) async fn open(args: &TargetArgs) -> Result<Opened> {
         }
         None => both_ports(DevAccess::secrets(&folder)),
     };
+    let name: Arc<dyn OperatorName> = match args.stack {
+        Some(_) => Arc::new(IamCaller::new(&aws)),
+        None => Arc::new(LocalAccount),
+    };
     let platform = Platform::Lambda(Stack { name: stack.to_owned(), lambda });
-    Ok(Opened { platform, deployment, ports: ports(&aws, stack, reader), secrets: writer })
+    Ok(Opened { platform, deployment, ports: ports(&aws, stack, reader), secrets: writer, name })
 }
 
 impl Stack {

@@ -177,6 +177,32 @@ impl Downstream {
         Err(telling.map_or(RunEvent::failed(reason::ERROR), RunEvent::from))
     }
 
+    /// The question of a task that is known only by its id, with `turn` as the answer.
+    async fn question_of(&self, id: String, turn: Turn) -> Result<Resumption, RunEvent> {
+        let mut run = DownstreamTask {
+            id,
+            context: String::new(),
+            dialect: Dialect::V1,
+            streams: false,
+            is_limited: false,
+        };
+        let mut read = self.client.call(Method::Get, run.dialect, &run.id_only()).await?;
+        if read.as_ref().is_err_and(RpcRefusal::wants_another_style) {
+            run.dialect = Dialect::V03;
+            read = self.client.call(Method::Get, run.dialect, &run.id_only()).await?;
+        }
+        let not_waiting = || RunEvent::failed("The task does not wait for an answer.");
+        let StreamEvent::Task(task) = read?.first else { return Err(not_waiting()) };
+        let waiting = DownstreamPause::of(&task.status).ok_or_else(not_waiting)?;
+        run.context = task.context_id;
+        Ok(Resumption {
+            run: Json::of(&run).into(),
+            handle: Json::of(&waiting).into(),
+            decided: None,
+            turn,
+        })
+    }
+
     /// The reply to the answer, or `None` if the agent no longer waits for it.
     async fn answer(
         &self,
@@ -215,6 +241,10 @@ impl Downstream {
 
 impl Backend for Downstream {
     fn start(self: Arc<Self>, turn: Turn) -> RunEvents {
+        // Only the operator's `send` names a task. A peer's message is stored without its ids.
+        if let Some(id) = turn.message.task_id.clone() {
+            return then(async move { Ok(self.clone().resume(self.question_of(id, turn).await?)) });
+        }
         let context = turn.context.clone().unwrap_or_else(|| self.caller.session.clone());
         let parts = turn.parts().into_iter().map(without_authority).collect();
         let message = Message { context_id: Some(context.clone()), ..self.message(&turn, parts) };

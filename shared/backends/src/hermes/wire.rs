@@ -6,7 +6,7 @@ use protocol::{Json, Part};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{PauseRequest, PauseRequestKind, RunEvent, cause, reason};
+use crate::{PauseRequest, PauseRequestKind, RunEvent, cause, reason, tokens};
 
 /// Hermes reports a run in which the model said nothing as completed, with a notice as its output.
 /// The notice starts with this sign and one of these translations.
@@ -43,6 +43,7 @@ pub(super) struct HermesReport {
     pub(super) execution_generation: Option<Value>,
     pub(super) output: Option<String>,
     error: Value,
+    usage: Value,
     partial: Option<bool>,
     turn_exit_reason: Option<String>,
     kind: Option<String>,
@@ -148,6 +149,13 @@ impl HermesReport {
 
     /// The events for a `state` in which a run is over; none for any other.
     pub(super) fn ending(&self, state: Option<&str>) -> Vec<RunEvent> {
+        let outcome = self.outcome(state);
+        // The count is of the whole run, pauses and all, so only the last one is taken.
+        let used = tokens::counted_in(&self.usage).filter(|_| !outcome.is_empty());
+        used.map(RunEvent::Used).into_iter().chain(outcome).collect()
+    }
+
+    fn outcome(&self, state: Option<&str>) -> Vec<RunEvent> {
         let output = self.output.as_deref().unwrap_or_default();
         let (text, notice) = output.split_at(notice_in(output).unwrap_or(output.len()));
         let has_text = !text.trim().is_empty();

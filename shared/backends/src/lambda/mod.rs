@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::client::LazyClient;
 use crate::{
     Backend, Caller, Decided, PauseRequest, PauseRequestKind, Resumption, RunEvent, RunEvents,
-    Turn, cause, events, http, reason,
+    Turn, cause, events, http, reason, tokens,
 };
 
 /// Lambda's ways of saying that it cannot run the function just now.
@@ -77,6 +77,9 @@ struct FunctionReply {
     approval: Option<Json>,
     /// Written for the peer, unlike an exception's message.
     failure: Option<String>,
+    /// The model tokens of this invocation.
+    #[serde(default)]
+    usage: serde_json::Value,
 }
 
 impl From<Decided> for DecidedApproval {
@@ -114,7 +117,8 @@ impl FunctionReply {
         let last =
             !matches!(&ending, RunEvent::Paused(pause) if pause.kind == PauseRequestKind::Approval);
         let output = has_output.then(|| RunEvent::Output(Chunk { last, ..Chunk::answer(parts) }));
-        output.into_iter().chain([ending]).collect()
+        let used = tokens::counted_in(&self.usage).map(RunEvent::Used);
+        used.into_iter().chain(output).chain([ending]).collect()
     }
 }
 

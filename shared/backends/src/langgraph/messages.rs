@@ -20,6 +20,7 @@ pub(super) struct ThreadMessage {
     tool_call_id: Value,
     status: Value,
     response_metadata: Value,
+    pub(super) usage_metadata: Value,
 }
 
 impl ThreadMessage {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use domain::Cause;
 use domain::output::Chunk;
+use domain::usage::ModelTokens;
 use protocol::Json;
 use serde::de::IgnoredAny;
 use serde_json::Value;
@@ -13,7 +14,7 @@ use sse_core::MessageEvent;
 
 use super::messages::ThreadMessage;
 use crate::reasoning::ReasoningFilter;
-use crate::{RunEvent, cause};
+use crate::{RunEvent, cause, tokens};
 
 #[derive(Default)]
 pub(super) struct RunStream {
@@ -26,6 +27,8 @@ pub(super) struct RunStream {
     has_text: bool,
     message: Value,
     filter: ReasoningFilter,
+    /// Of every model call of the run, inner ones too.
+    used: Option<ModelTokens>,
 }
 
 impl RunStream {
@@ -59,7 +62,7 @@ impl RunStream {
                 if said.is_agents() {
                     let names = said.calls().filter_map(|call| call["name"].as_str());
                     let using = names.filter(|name| !name.is_empty()).map(RunEvent::using);
-                    return using.chain(self.tokens(&said)).collect();
+                    return using.chain(self.news_in(&said)).collect();
                 }
             }
             _ => {}
@@ -67,20 +70,27 @@ impl RunStream {
         Vec::new()
     }
 
-    /// Any node may have written the text, so all of it is inner.
-    fn tokens(&mut self, said: &ThreadMessage) -> Option<RunEvent> {
-        let text = said.text();
+    fn news_in(&mut self, said: &ThreadMessage) -> Vec<RunEvent> {
+        let (text, counted) = (said.text(), tokens::counted_in(&said.usage_metadata));
         // The server subscribes and then replays, so what came in between comes twice. Its ids are
         // only milliseconds, and do not tell on their own.
         if let Some((seen, hasher)) = &mut self.replayed
-            && !seen.insert(hasher.hash_one((&self.last_id, &text)))
+            && !seen.insert(hasher.hash_one((&self.last_id, &text, counted.map(|it| it.total))))
         {
-            return None;
+            return Vec::new();
         }
+        // LangChain's chunks add up, and so do their counts.
+        self.used = ModelTokens::sum(self.used, counted);
+        let used = counted.and(self.used).map(RunEvent::Used);
+        self.output(said, &text).into_iter().chain(used).collect()
+    }
+
+    /// Any node may have written the text, so all of it is inner.
+    fn output(&mut self, said: &ThreadMessage, text: &str) -> Option<RunEvent> {
         if self.message != said.id {
             (self.message, self.filter) = (said.id.clone(), ReasoningFilter::default());
         }
-        let visible = self.filter.push(&text);
+        let visible = self.filter.push(text);
         let append = self.has_text && !visible.replaces;
         let has_news = !visible.text.is_empty() || visible.replaces;
         self.has_text |= has_news;

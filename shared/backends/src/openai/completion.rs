@@ -3,13 +3,14 @@
 use domain::Cause;
 use domain::limits::CAUSE_BYTES;
 use domain::output::Chunk;
+use domain::usage::ModelTokens;
 use serde::Deserialize;
 use serde_json::Value;
 use sse_core::MessageEvent;
 
 use crate::http::{self, ErrorReply};
 use crate::reasoning::{ReasoningFilter, Visible};
-use crate::{RunEvent, cause, reason};
+use crate::{RunEvent, cause, reason, tokens};
 
 /// The finish reasons that mean a whole answer. An unknown one could mean anything, so it fails.
 const WHOLE: &[&str] = &[
@@ -93,6 +94,8 @@ pub(super) struct Completion {
     error: Option<(Cause, Option<u16>)>,
     /// The failure for the first event that was no chunk, in case none is.
     stray: Option<RunEvent>,
+    /// Of the newest chunk that counts any, until it is taken. Some servers count in every chunk.
+    pub(super) tokens: Option<ModelTokens>,
 }
 
 impl Completion {
@@ -113,6 +116,8 @@ impl Completion {
         if !frame.x_groq["error"].is_null() {
             return Ok(self.fail(&frame.x_groq));
         }
+        self.tokens =
+            tokens::counted_in(&frame.usage).or_else(|| tokens::counted_in(&frame.x_groq["usage"]));
         if frame.choices.is_none() && frame.usage.is_null() {
             self.stray.get_or_insert_with(|| http::unreadable("no choices", &event.data));
         }

@@ -23,6 +23,7 @@ use crate::reasoning::without_reasoning;
 use crate::{Backend, CALLER_KEY, Caller, METADATA_KEY, RunEvent, RunEvents, Turn, cause, events};
 
 const ENDPOINT: &[&str] = &["chat", "completions"];
+const STREAM_OPTIONS: &str = "stream_options";
 /// A model call changes nothing, so these are retried as OpenAI's own clients do, although they
 /// do not prove that none began. 498 is Groq's, and 529 Anthropic's.
 const OVERLOADED: [u16; 3] = [498, 503, 529];
@@ -58,7 +59,8 @@ pub(crate) fn content(prompt: &Prompt) -> Value {
 }
 
 impl OpenAi {
-    fn request(&self, turn: &Turn, history: &[ChatMessage]) -> http::Request {
+    /// OpenAI counts a stream's tokens only if the request `asks_for_usage`.
+    fn request(&self, turn: &Turn, history: &[ChatMessage], asks_for_usage: bool) -> http::Request {
         let system =
             self.instructions.iter().map(|text| json!({ "role": "system", "content": text }));
         let earlier = history.iter().map(|line| match line.role {
@@ -72,6 +74,11 @@ impl OpenAi {
         self.body.iter().for_each(|(key, value)| body[key] = value.clone());
         body["messages"] = system.chain(earlier).chain([user]).collect();
         body["stream"] = json!(true);
+        if asks_for_usage {
+            body[STREAM_OPTIONS] = json!({ "include_usage": true });
+        } else if body[STREAM_OPTIONS].is_null() {
+            body.as_object_mut().map(|fields| fields.remove(STREAM_OPTIONS));
+        }
         if self.forward.caller {
             // Some servers keep a memory for each user.
             let Owner { tenant, peer, subject, .. } = &self.caller.owner;
@@ -117,6 +124,13 @@ fn is_too_long(refusal: &ErrorReply) -> bool {
     refusal.status != 429 && cause::is_context_overflow(&refusal.cause)
 }
 
+/// A strict server refuses a field that it does not know, and names it.
+fn blames_stream_options(refusal: &ErrorReply) -> bool {
+    let said = String::from_utf8_lossy(&refusal.body);
+    matches!(refusal.status, 400 | 422)
+        && [STREAM_OPTIONS, "include_usage"].iter().any(|it| said.contains(it))
+}
+
 /// For a request that was refused before any output.
 fn refused(refusal: ErrorReply) -> RunEvent {
     if is_too_long(&refusal) {
@@ -132,8 +146,9 @@ impl Backend for OpenAi {
     fn start(self: Arc<Self>, turn: Turn) -> RunEvents {
         events(try_stream! {
             let mut history = &turn.history[..];
+            let mut asks_for_usage = !self.body.contains_key(STREAM_OPTIONS);
             let completion = loop {
-                let refusal = match http::send_once(self.request(&turn, history)).await? {
+                let refusal = match http::send_once(self.request(&turn, history, asks_for_usage)).await? {
                     Err(refusal) => refusal,
                     Ok(response) => {
                         let (mut frames, mut completion) = (Frames::of(response), Completion::default());
@@ -141,6 +156,9 @@ impl Backend for OpenAi {
                             let Some(frame) = frames.next().await? else { break };
                             if let Some(chunk) = completion.read(&frame)? {
                                 yield RunEvent::Output(chunk);
+                            }
+                            if let Some(tokens) = completion.tokens.take() {
+                                yield RunEvent::Used(tokens);
                             }
                             frames.end_after_silence(if completion.is_surely_finished() { CLOSING_GAP } else { Duration::MAX });
                         }
@@ -152,6 +170,10 @@ impl Backend for OpenAi {
                         }
                     }
                 };
+                if asks_for_usage && blames_stream_options(&refusal) {
+                    asks_for_usage = false;
+                    continue;
+                }
                 if history.is_empty() || !is_too_long(&refusal) {
                     Err(refused(refusal))?;
                 }

@@ -50,6 +50,8 @@ pub enum Need {
     Everything,
     /// The status with this number.
     Status(Seq),
+    /// [`Log::approvals`].
+    Approvals,
     /// [`Log::view`].
     View(ViewOptions),
     /// A [`crate::delivery::Feed`] from after this entry.
@@ -114,6 +116,7 @@ impl Log {
         match need {
             Need::Everything => self.unread(1, newest, ALL),
             Need::Status(seq) => status(seq),
+            Need::Approvals => self.unread(1, newest, OTHER),
             Need::View(options) => self
                 .unread_output(if options.artifacts {
                     self.shown_until(options.delivery)

@@ -13,6 +13,7 @@ use crate::history::SessionChange;
 use crate::limits::{CONNECT_TIMEOUT, LOG_BYTES, MAX_CLAIMS};
 use crate::output::Chunk;
 use crate::run::{EMPTY_ANSWER, PauseRequest, PauseRequestKind, RunEvent};
+use crate::usage::ModelTokens;
 use crate::{Cause, Ending, Failure, Head, Log, PausePolicy, Phase, Time};
 
 /// A worker that was woken on time by another machine's clock is not early.
@@ -69,6 +70,9 @@ pub enum Step {
     BufferOutput(Chunk),
     /// The same for a status that says what the agent is doing.
     BufferProgress(Vec<Part>),
+    /// Keep the run's model tokens until it pauses or ends. A worker that takes over hears of them
+    /// again, so they are stored only then.
+    NoteTokens(ModelTokens),
     /// Drop an event that changes nothing.
     Ignore,
 
@@ -237,6 +241,7 @@ fn on_event(log: &Log, worker: &WorkerState<'_>, event: RunEvent) -> Step {
         RunEvent::Output(_) | RunEvent::Progress(_) if has_ended => Step::Ignore,
         RunEvent::Output(chunk) => Step::BufferOutput(chunk),
         RunEvent::Progress(parts) => Step::BufferProgress(parts),
+        RunEvent::Used(tokens) => Step::NoteTokens(tokens),
 
         RunEvent::Paused(_) if is_stopping && worker.abilities.run_survives_pause => Step::Ignore,
         RunEvent::Paused(_) | RunEvent::Stopped if is_stopping => Step::Finish(Ending::Canceled),

@@ -8,6 +8,7 @@ use crate::buffer::Buffer;
 use crate::config::Agent;
 use crate::history::{Session, SessionChange};
 use crate::limits::{HANDOVER_MARGIN, LEASE, RENEW_AFTER};
+use crate::usage::ModelTokens;
 use crate::{Head, Log, LogEvent, Pace, Phase, Time, WorkerId};
 
 /// Between writes of output at each [`Pace`]. With lease renewals, the first two are under 12 and
@@ -67,6 +68,8 @@ pub struct WorkerState<'a> {
     pub host_is_stopping: bool,
     pub output: Buffer,
     pub session: Session,
+    /// See [`super::Step::NoteTokens`].
+    pub tokens: Option<ModelTokens>,
     /// Set between [`super::Step::ReadPeer`] and the pause that it was read for.
     pub peer_may_approve: Option<bool>,
     /// Stored with the next commit.
@@ -102,6 +105,7 @@ impl<'a> WorkerState<'a> {
             host_is_stopping: false,
             output: Buffer::default(),
             session: Session::default(),
+            tokens: None,
             peer_may_approve: None,
             session_changes: Vec::new(),
             claimed_at: Time(0),

@@ -29,6 +29,14 @@ impl Draft {
         Ok(())
     }
 
+    /// The same by an operator. The audit has it, unless it changes nothing.
+    pub fn cancel_by(&mut self, stop: StopMethod, operator: Option<&str>) -> Result<(), Refusal> {
+        let seq = self.seq();
+        self.cancel(stop)?;
+        self.canceled_by = operator.filter(|_| self.seq() > seq).map(str::to_owned);
+        Ok(())
+    }
+
     /// A newer task in the context cancels an unanswered question.
     pub fn supersede(&mut self) -> Result<(), Refusal> {
         if !self.head.has_open_question() {
@@ -47,7 +55,7 @@ impl Draft {
         Ok(())
     }
 
-    /// A decision that comes in no message: the operator's, or the deadline's. The first one wins.
+    /// A decision that comes in no message: a person's, or the deadline's. The first one wins.
     pub fn decide(&mut self, verdict: &Verdict, by: Decider) -> Result<(), Refusal> {
         self.record_decision(verdict, by, None)
     }
@@ -80,7 +88,14 @@ impl Draft {
             self.record(LogEvent::Message(message));
         }
         let expired = verdict.expired && decision == Decision::Deny;
-        self.record(LogEvent::Approval(ApprovalEvent::Decided { id, decision, by, expired }));
+        let reason = verdict.reason.clone();
+        self.record(LogEvent::Approval(ApprovalEvent::Decided {
+            id,
+            decision,
+            by,
+            expired,
+            reason,
+        }));
         self.continue_with(ContinuationKind::Decision(decision));
         Ok(())
     }

@@ -12,6 +12,7 @@ use crate::limits::{LEASE, RECHECK, WAKE_GRACE};
 use crate::queue::Place;
 use crate::run::PauseRequest;
 use crate::text::{Detail, parts_as_text};
+use crate::usage::ModelTokens;
 use crate::{Cause, Failure, Lease, LogEvent, Pause, PauseKind, Phase, Time, WorkerId};
 
 const WAITING_FOR_OPERATOR: &str = "Waiting for the operator to approve an action.";
@@ -72,6 +73,9 @@ impl Draft {
         self.head.phase = Phase::Calling(continuation.clone());
         self.start_clock();
         self.renew();
+        if self.head.origin.traceparent.is_some() {
+            self.head.started_at.get_or_insert(self.at);
+        }
         if self.head.state == State::Submitted {
             self.set_status(State::Working, vec![]);
         }
@@ -133,6 +137,13 @@ impl Draft {
             if matches!(event, LogEvent::Output(_)) || working {
                 self.record(event.clone());
             }
+        }
+    }
+
+    /// Adds what the backend has reported since the last pause. It goes with a pause or the end.
+    pub fn add_tokens(&mut self, tokens: Option<ModelTokens>) {
+        if !self.head.state.is_terminal() {
+            self.head.tokens = ModelTokens::sum(self.head.tokens, tokens);
         }
     }
 

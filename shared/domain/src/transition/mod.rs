@@ -103,6 +103,8 @@ pub struct Draft {
     pub at: Time,
     /// The free slots that it takes, if any.
     pub admissions: Admissions,
+    /// For the audit, if the change is an operator's cancel.
+    pub(crate) canceled_by: Option<String>,
     base: Seq,
     /// The size of the entries up to `base`.
     base_bytes: usize,
@@ -122,6 +124,7 @@ impl Draft {
             now,
             at,
             admissions: Admissions::PASS,
+            canceled_by: None,
             base,
             base_bytes: 0,
         }
@@ -149,6 +152,7 @@ impl Draft {
             created: now,
             ends_by: now + Duration::from_millis(config.max_task_hours * HOUR_MS),
             retention_ms: config.retention_hours * HOUR_MS,
+            audit_days: config.audit_days,
             timeout_ms: agent.timeout_ms,
             phase: Phase::Ready(None),
             wake_at: now + WAKE_GRACE,
@@ -164,6 +168,8 @@ impl Draft {
             outages: 0,
             unrecorded_turn: None,
             webhooks: new.webhook.iter().count(),
+            tokens: None,
+            started_at: None,
         };
         let mut draft = Self::after(head, 0, now);
         draft.receive(new.received.clone());
@@ -180,6 +186,22 @@ impl Draft {
     /// The number of the newest entry, these included.
     pub fn seq(&self) -> Seq {
         self.base + self.entries.len() as Seq
+    }
+
+    /// The id of the approval that it asks for, if any.
+    pub fn new_approval(&self) -> Option<&str> {
+        self.entries.iter().find_map(|entry| match &entry.event {
+            LogEvent::Approval(ApprovalEvent::Asked { id, .. }) => Some(id.as_str()),
+            _ => None,
+        })
+    }
+
+    /// Whether it has an approval's decision or its lapse.
+    pub fn ends_approval(&self) -> bool {
+        use ApprovalEvent::{Decided, Lapsed};
+        self.entries
+            .iter()
+            .any(|it| matches!(it.event, LogEvent::Approval(Decided { .. } | Lapsed { .. })))
     }
 
     fn record(&mut self, event: LogEvent) {

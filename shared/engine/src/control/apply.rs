@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use domain::PeerName;
-use domain::config::Peer;
+use domain::audit::{AuditKind, AuditRecord};
+use domain::config::{Peer, TenantConfig};
 use domain::token::{PeerSecret, Token};
 
 use super::plan::{PeerChange, Plan, TokenChange};
@@ -22,7 +23,9 @@ impl Operator {
     /// Carries out a plan, and returns the tokens that it issued.
     pub async fn apply(&self, plan: &Plan) -> Result<BTreeMap<PeerName, Token>, ControlError> {
         if !plan.changes.is_empty() || plan.keys.are_left_over() {
-            self.with_lock(plan.lock, self.carry_out(plan)).await?;
+            let audited =
+                self.audited_steps(plan.records(), plan.config.audit_days, self.carry_out(plan));
+            self.with_lock(plan.lock, audited).await?;
         }
         let issued = plan.peers.iter().filter_map(|PeerChange { peer, token }| match token {
             TokenChange::Issue(token) => Some((peer.name.clone(), token.clone())),
@@ -39,8 +42,11 @@ impl Operator {
             .iter()
             .map(|(id, it)| configs.retire_agent((tenant, id), it, revision, expires));
         self.with_progress("Retiring agents", retire).await?;
-        self.with_progress("Removing peers", plan.removed.iter().map(|it| self.remove_peer(it)))
-            .await?;
+        self.with_progress(
+            "Removing peers",
+            plan.removed.iter().map(|it| self.remove_peer(it, &plan.before)),
+        )
+        .await?;
         // A grant ends before its agent changes in any way.
         let narrowed = plan.narrowed.iter().map(|peer| self.engine.store.peers.put(tenant, peer));
         self.with_progress("Ending grants", narrowed).await?;
@@ -54,28 +60,38 @@ impl Operator {
         self.remove_unused_keys(retired_keys).await.map_err(ControlError::CutShort)
     }
 
-    /// Removes the tenant with its peers and secrets. Its tasks expire by themselves.
+    /// Removes the tenant with its peers and secrets. Its tasks, usage and audit expire by themselves.
     pub async fn remove_tenant(&self) -> Result<(), ControlError> {
-        let (store, tenant) = (&self.engine.store, &self.tenant);
         let remove = async {
-            let (config, mut peers) = (self.config().await?, self.peers().await?);
-            // Each send and each start reads its peer, so from here on there is no new run.
-            peers.iter_mut().for_each(|peer| peer.settings.inbound = false);
-            self.with_progress(
-                "Locking peers out",
-                peers.iter().map(|it| store.peers.put(tenant, it)),
-            )
-            .await?;
-            // Without the tenant's agents and keys, nobody could stop these runs.
-            self.cancel_unfinished().await?;
-            self.remove_keys(&self.key_names(&config, &peers).await?, &BTreeSet::new()).await?;
-            self.with_progress("Removing peers", peers.iter().map(|it| self.remove_peer(it)))
-                .await?;
-            store.peers.delete_token_records(tenant).await?;
-            self.delete_cards(&self.card_changes(&Default::default(), "").await?).await?;
-            Ok(store.configs.delete(tenant).await?)
+            let (config, peers) = (self.config().await?, self.peers().await?);
+            let record = AuditRecord {
+                peers: peers.iter().map(|it| it.name.clone()).collect(),
+                agents: config.agents.keys().cloned().collect(),
+                ..AuditRecord::new(AuditKind::Tenant, "removed")
+            };
+            self.audited_steps([record], config.audit_days, self.remove_all(&config, peers)).await
         };
         self.with_lock(self.wait_for_lock().await?, remove).await
+    }
+
+    async fn remove_all(
+        &self,
+        config: &TenantConfig,
+        mut peers: Vec<Peer>,
+    ) -> Result<(), ControlError> {
+        let (store, tenant) = (&self.engine.store, &self.tenant);
+        // Each send and each start reads its peer, so from here on there is no new run.
+        peers.iter_mut().for_each(|peer| peer.settings.inbound = false);
+        self.with_progress("Locking peers out", peers.iter().map(|it| store.peers.put(tenant, it)))
+            .await?;
+        // Without the tenant's agents and keys, nobody could stop these runs.
+        self.cancel_unfinished().await?;
+        self.remove_keys(&self.key_names(config, &peers).await?, &BTreeSet::new()).await?;
+        self.with_progress("Removing peers", peers.iter().map(|it| self.remove_peer(it, config)))
+            .await?;
+        store.peers.delete_token_records(tenant).await?;
+        self.delete_cards(&self.card_changes(&Default::default(), "").await?).await?;
+        Ok(store.configs.delete(tenant).await?)
     }
 
     async fn put_peer(&self, PeerChange { peer, token }: &PeerChange) -> Result<(), ServiceError> {

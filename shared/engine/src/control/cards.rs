@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use domain::Scope;
+use domain::audit::{AuditKind, AuditRecord};
 use domain::card::{self, signing};
 use domain::config::TenantConfig;
 use domain::token::Token;
@@ -132,7 +133,11 @@ impl Operator {
             let cards = stored.into_iter().map(|(document, text)| (document, comparable(&text)));
             let put = self.signed(cards.collect(), &keys)?;
             let id = signer.public_key(&keys.current)?["kid"].as_str().map(str::to_owned);
-            self.put_cards(&CardChanges { new_keys: Some(keys), put, delete: Vec::new() }).await?;
+            let action = if let OldTokens::End = old { "replaced" } else { "rotated" };
+            let changes = CardChanges { new_keys: Some(keys), put, delete: Vec::new() };
+            let records = [AuditRecord::new(AuditKind::CardKey, action)];
+            let put = async { Ok(self.put_cards(&changes).await?) };
+            self.audited_steps(records, self.config().await?.audit_days, put).await?;
             Ok(id.unwrap_or_default())
         };
         self.with_lock(self.wait_for_lock().await?, rotate).await

@@ -89,6 +89,7 @@ impl Operator {
         let mut all = self.engine.store.configs.retired_keys(&self.tenant).await?;
         let of_peers = peers.iter().flat_map(|peer| &peer.settings.outbound_key);
         all.extend(config.agents.values().flat_map(names).chain(of_peers).cloned());
+        all.extend(config.approvers.values().map(|it| it.key.clone()));
         Ok(all)
     }
 

@@ -13,14 +13,18 @@ mod tasks;
 use std::sync::Arc;
 
 use domain::Tenant;
+use domain::approval::Decider;
+use domain::audit::AuditRecord;
 use domain::config::TenantConfig;
+use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 pub use self::explain::TokenReport;
 pub use self::peers::OldTokens;
 pub use self::plan::{DesiredPeer, DesiredTenant, Plan};
-pub use self::tasks::TaskSelection;
-use crate::ports::SecretWriter;
+pub use self::tasks::{TaskSelection, WaitingApprovals};
+use crate::audit::Unconfirmed;
+use crate::ports::{OperatorName, SecretWriter};
 use crate::{Engine, Freshness, ServiceError, UpdateError};
 
 const AT_ONCE: usize = 8;
@@ -66,6 +70,7 @@ pub trait Progress: Send + Sync {
 pub struct Operator {
     pub engine: Engine,
     pub secrets: Arc<dyn SecretWriter>,
+    pub name: Arc<dyn OperatorName>,
     pub tenant: Tenant,
     pub progress: Arc<dyn Progress>,
 }
@@ -74,6 +79,44 @@ impl Operator {
     /// The tenant's configuration as it is now.
     pub async fn config(&self) -> Result<Arc<TenantConfig>, ControlError> {
         self.engine.existing_config(&self.tenant).await
+    }
+
+    /// The operator, as the audit and a task's timeline name them.
+    async fn decider(&self) -> Result<Decider, ServiceError> {
+        self.name.vouched_name().await.map(Decider::Operator)
+    }
+
+    async fn in_own_name(&self, record: AuditRecord) -> Result<AuditRecord, ServiceError> {
+        Ok(AuditRecord { by: self.decider().await?.to_string(), ..record })
+    }
+
+    /// [`Engine::audited`], in the operator's name.
+    async fn audited<T>(
+        &self,
+        record: AuditRecord,
+        action: impl Future<Output = Result<T, ServiceError>>,
+    ) -> Result<T, ControlError> {
+        let (kept, record) =
+            ((&self.tenant, self.config().await?.audit_days), self.in_own_name(record).await?);
+        Ok(self.engine.audited(kept, record, action).await?)
+    }
+
+    /// The same for several steps, to be kept for `days`. If one fails, those before it have taken
+    /// effect, so the records stay, unconfirmed.
+    async fn audited_steps(
+        &self,
+        records: impl IntoIterator<Item = AuditRecord>,
+        days: u64,
+        steps: impl Future<Output = Result<(), ControlError>>,
+    ) -> Result<(), ControlError> {
+        let mut begun = Vec::new();
+        for record in records.into_iter().collect::<Vec<_>>() {
+            let record = self.in_own_name(record).await?;
+            begun.push(self.engine.begin_audited((&self.tenant, days), record).await?);
+        }
+        steps.await?;
+        join_all(begun.into_iter().map(Unconfirmed::confirm)).await;
+        Ok(())
     }
 
     /// [`several_at_once`], which reports its progress as `what`.
@@ -94,7 +137,10 @@ impl Operator {
 }
 
 impl Engine {
-    async fn existing_config(&self, tenant: &Tenant) -> Result<Arc<TenantConfig>, ControlError> {
+    pub async fn existing_config(
+        &self,
+        tenant: &Tenant,
+    ) -> Result<Arc<TenantConfig>, ControlError> {
         match self.config(tenant, Freshness::Current).await? {
             Some(config) => Ok(config),
             None => refuse(format!(

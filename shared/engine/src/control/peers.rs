@@ -1,9 +1,12 @@
 //! Peers and their tokens.
 
 use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::time::Duration;
 
-use domain::config::Peer;
+use domain::audit::AuditRecord;
+use domain::config::{Peer, TenantConfig};
+use domain::limits::HOUR_MS;
 use domain::token::{PeerSecret, Token};
 use domain::{PeerName, Tenant};
 
@@ -110,14 +113,16 @@ impl Operator {
                 self.engine.next_secret(&self.tenant, peer, &self.secret(peer).await?).await?
             }
         };
-        self.put_secret(peer, &secret).await?;
+        let action = if let OldTokens::End = old { "replaced" } else { "rotated" };
+        self.audited(AuditRecord::of_token(peer, action), self.put_secret(peer, &secret)).await?;
         Ok(secret)
     }
 
     /// Ends all of a peer's tokens, its JWTs too.
     pub async fn revoke(&self, peer: &PeerName) -> Result<(), ControlError> {
         self.inbound_peer(peer).await?;
-        Ok(self.put_secret(peer, &PeerSecret::default()).await?)
+        let record = AuditRecord::of_token(peer, "revoked");
+        self.audited(record, self.put_secret(peer, &PeerSecret::default())).await
     }
 
     /// Lets the JWTs of a revoked peer in again, if it has no static token.
@@ -127,23 +132,30 @@ impl Operator {
                 "peer {peer} has a static token; let it in again with `a2a-gateway peer rotate {peer}`"
             ));
         }
-        Ok(self.secrets.delete(&token_secret(&self.tenant, peer)).await?)
+        let secret = token_secret(&self.tenant, peer);
+        self.audited(AuditRecord::of_token(peer, "restored"), self.secrets.delete(&secret)).await
     }
 
     /// Whether the peer has an identity, and `revoke` has locked that out.
     pub(super) async fn are_jwts_revoked(&self, peer: &Peer) -> Result<bool, ServiceError> {
-        if peer.settings.identity.is_none() {
-            return Ok(false);
-        }
+        Ok(peer.settings.identity.is_some() && self.is_revoked(peer).await?)
+    }
+
+    /// Whether `revoke` has left the peer's secret without a token.
+    async fn is_revoked(&self, peer: &Peer) -> Result<bool, ServiceError> {
         let value = self.engine.ports.secrets.get(&token_secret(&self.tenant, &peer.name)).await?;
         Ok(value.is_some_and(|value| PeerSecret::parse(&value).token.is_none()))
     }
 
-    /// The peers whose JWTs are revoked. It reads the secret of each peer with an identity.
-    pub async fn revoked_identities(&self) -> Result<BTreeSet<PeerName>, ServiceError> {
-        let peers = self.peers().await?;
-        let revoked = several_at_once(peers.iter().map(|peer| self.are_jwts_revoked(peer))).await?;
-        Ok(peers.into_iter().zip(revoked).filter(|it| it.1).map(|it| it.0.name).collect())
+    /// Those of `peers` that are revoked. It reads the secret of each that may call in.
+    pub async fn revoked(&self, peers: &[Peer]) -> BTreeSet<PeerName> {
+        // An operator who may not read secrets can still list peers.
+        let name = async |peer: &Peer| {
+            let is_revoked = peer.settings.inbound && self.is_revoked(peer).await.unwrap_or(false);
+            Ok::<_, Infallible>(is_revoked.then(|| peer.name.clone()))
+        };
+        let Ok(names) = several_at_once(peers.iter().map(name)).await;
+        names.into_iter().flatten().collect()
     }
 
     /// A peer's secret. A missing one reads as revoked.
@@ -168,10 +180,16 @@ impl Operator {
     }
 
     /// The secret goes first, which locks the peer out, and then its record.
-    pub(super) async fn remove_peer(&self, peer: &Peer) -> Result<(), ServiceError> {
+    pub(super) async fn remove_peer(
+        &self,
+        peer: &Peer,
+        config: &TenantConfig,
+    ) -> Result<(), ServiceError> {
         let (store, tenant) = (&self.engine.store, &self.tenant);
         self.secrets.delete(&token_secret(tenant, &peer.name)).await?;
-        store.peers.delete(tenant, &peer.name).await?;
+        let tasks_last =
+            Duration::from_millis((config.max_task_hours + config.retention_hours) * HOUR_MS);
+        store.peers.remove(&peer.owner(tenant), self.engine.now() + tasks_last).await?;
         store.quotas.delete(&peer.owner(tenant)).await
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use domain::audit::{AuditKind, AuditRecord};
 use domain::config::{Agent, Peer, PeerSettings, TenantConfig};
 use domain::sharing::{Exposure, check_sharing};
 use domain::text::list;
@@ -53,6 +54,7 @@ pub struct Plan {
     pub replaced: Vec<AgentId>,
     /// As it was before the rest was read.
     pub(super) lock: Lock,
+    pub(super) before: TenantConfig,
     pub(super) keys: KeyChanges,
     pub(super) cards: CardChanges,
     /// The agents that get another address or key, or are removed, as they were.
@@ -73,6 +75,51 @@ pub(super) enum TokenChange {
     Set(Token),
     Issue(Token),
     Remove,
+}
+
+impl Plan {
+    /// The agents that each peer which changes is to reach.
+    pub fn reach(&self) -> BTreeMap<&PeerName, BTreeSet<&AgentId>> {
+        let inbound = self.peers.iter().map(|it| &it.peer).filter(|it| it.settings.inbound);
+        inbound.map(|peer| (&peer.name, self.config.reachable(peer))).collect()
+    }
+
+    /// [`Self::changes`], and then [`Self::reach`] in words.
+    pub fn lines(&self) -> Vec<String> {
+        let reach = self.reach().into_iter().map(|(peer, agents)| {
+            let label = |id| match self.config.default_agent.as_ref() == Some(id) {
+                true => format!("{id} (the default agent)"),
+                false => id.to_string(),
+            };
+            format!("Peer {peer} reaches {}.", list(agents.into_iter().map(label)))
+        });
+        self.changes.iter().cloned().chain(reach).collect()
+    }
+
+    /// What the audit is to say of it. Tokens that it changes have a record of their own kind.
+    pub(super) fn records(&self) -> Vec<AuditRecord> {
+        let (before, after) = (&self.before.agents, &self.config.agents);
+        let ids: BTreeSet<_> = before.keys().chain(after.keys()).collect();
+        let has_changed =
+            |id: &&AgentId| before.get(id) != after.get(id) || self.retired.contains_key(id);
+        let peers = self.peers.iter().map(|it| &it.peer).chain(&self.removed);
+        let applied = AuditRecord {
+            peers: peers.map(|it| it.name.clone()).collect(),
+            agents: ids.into_iter().filter(has_changed).cloned().collect(),
+            changes: self.lines(),
+            ..AuditRecord::new(AuditKind::Apply, "applied")
+        };
+        let with_tokens = self.peers.iter().filter(|it| !matches!(it.token, TokenChange::Keep));
+        let with_tokens = with_tokens
+            .map(|it| &it.peer)
+            .chain(self.removed.iter().filter(|it| it.settings.inbound));
+        let peers: Vec<_> = with_tokens.map(|it| it.name.clone()).collect();
+        let tokens = (!peers.is_empty()).then(|| AuditRecord {
+            peers,
+            ..AuditRecord::new(AuditKind::Token, "changed by apply")
+        });
+        [applied].into_iter().chain(tokens).collect()
+    }
 }
 
 impl DesiredTenant {
@@ -166,6 +213,7 @@ impl Operator {
             removals,
             replaced,
             lock,
+            before,
             keys,
             cards,
             retired,
@@ -250,8 +298,15 @@ fn config_changes(before: Option<&TenantConfig>, after: &TenantConfig) -> Vec<St
     let settings = |config: &TenantConfig| {
         let mut issuers = config.issuers.clone();
         issuers.values_mut().for_each(|issuer| issuer.peers.clear());
-        let (revision, takes_only_jwts, agents) = Default::default();
-        json!(TenantConfig { revision, takes_only_jwts, agents, issuers, ..config.clone() })
+        let (revision, takes_only_jwts, agents, approvers) = Default::default();
+        json!(TenantConfig {
+            revision,
+            takes_only_jwts,
+            agents,
+            approvers,
+            issuers,
+            ..config.clone()
+        })
     };
     let agent = |config: Option<&TenantConfig>, id| {
         Some(json!(Agent { since: 0, ..config?.agents.get(id)?.clone() }))
@@ -261,9 +316,16 @@ fn config_changes(before: Option<&TenantConfig>, after: &TenantConfig) -> Vec<St
     let agents = ids.into_iter().filter_map(|id| {
         describe(&format!("agent {id}"), agent(before, id), agent(Some(after), id))
     });
+    let approver = |config: Option<&TenantConfig>, name| Some(json!(config?.approvers.get(name)?));
+    let names: BTreeSet<_> =
+        before.into_iter().chain([after]).flat_map(|it| it.approvers.keys()).collect();
+    let approvers = names.into_iter().filter_map(|name| {
+        describe(&format!("approver {name}"), approver(before, name), approver(Some(after), name))
+    });
     describe("settings", before.map(settings), Some(settings(after)))
         .into_iter()
         .chain(agents)
+        .chain(approvers)
         .collect()
 }
 

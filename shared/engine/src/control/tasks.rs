@@ -1,16 +1,17 @@
 //! The tasks of all peers: list, read, cancel, and decide their approvals.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use domain::approval::{self, Approval, ApprovalState, Decider, Decision, Verdict};
+use domain::approval::{self, Approval, ApprovalState, Verdict};
+use domain::config::Peer;
 use domain::outline::Need;
-use domain::{CancelOutcome, Head, Log, Pace, PeerName, TaskId, TaskKey};
-use protocol::State;
+use domain::queue::QueueId;
+use domain::{CancelOutcome, ContextId, Head, Log, Owner, Pace, PeerName, TaskId, TaskKey, Tenant};
 
 use super::{ControlError, Operator, refuse, several_at_once};
 use crate::follow::{CANCEL_WAIT, Interruption};
-use crate::store::{Filter, due_shards};
+use crate::store::{Filter, Listed, due_shards};
 use crate::{Follower, Interest, ServiceError, UpdateError};
 
 /// An index usually shows a write within a fraction of a second.
@@ -19,28 +20,66 @@ const INDEX_LAG: Duration = Duration::from_secs(1);
 /// Which tasks to list.
 pub struct TaskSelection {
     pub peer: Option<PeerName>,
-    pub state: Option<State>,
+    pub filter: Filter,
+    /// Where the page before this one ended.
+    pub before: Option<Listed>,
     pub limit: usize,
 }
 
+/// The approvals that wait for a decision.
+pub struct WaitingApprovals {
+    /// The tenant's own, each with its task, oldest first.
+    pub here: Vec<(Head, Approval)>,
+    /// How many each other tenant has.
+    pub elsewhere: BTreeMap<Tenant, usize>,
+}
+
 impl Operator {
-    /// The newest first. It takes a few queries per peer, then one read per task.
-    pub async fn tasks(&self, wanted: &TaskSelection) -> Result<Vec<Head>, ControlError> {
-        let peers = match &wanted.peer {
-            Some(name) => vec![self.peer(name).await?],
-            None => self.peers().await?,
-        };
+    /// A page of tasks, newest first, and where the next begins if there is one. It takes a few
+    /// queries per peer, removed ones too, and then one read per task.
+    pub async fn tasks(
+        &self,
+        wanted: &TaskSelection,
+    ) -> Result<(Vec<Head>, Option<Listed>), ControlError> {
+        let TaskSelection { peer, filter, before, limit } = wanted;
         let (store, now) = (&self.engine.store, self.engine.now());
-        let filter = Filter { state: wanted.state, ..Filter::default() };
-        let owners: Vec<_> = peers.iter().map(|peer| peer.owner(&self.tenant)).collect();
-        let lists =
-            owners.iter().map(|it| store.listings.list_whole_peer(it, &filter, wanted.limit, now));
+        let owners = self.owners(peer.as_ref()).await?;
+        let lists = owners
+            .iter()
+            .map(|it| store.listings.list_whole_peer(it, filter, *before, limit + 1, now));
         let mut listed = several_at_once(lists.collect::<Vec<_>>()).await?.concat();
         listed.sort_by(|a, b| b.cmp(a));
-        let keys: Vec<_> = listed.iter().take(wanted.limit).map(|it| self.key(it.id)).collect();
+        let next = listed.get(limit.saturating_sub(1)).filter(|_| listed.len() > *limit).copied();
+        let keys: Vec<_> = listed.iter().take(*limit).map(|it| self.key(it.id)).collect();
         let heads = keys.iter().map(|key| store.tasks.head(key, now)).collect::<Vec<_>>();
         let heads = several_at_once(heads).await?.into_iter().flatten();
-        Ok(heads.filter(|head| filter.still_matches(head, now)).collect())
+        Ok((heads.filter(|head| filter.still_matches(head, now)).collect(), next))
+    }
+
+    /// All who may have tasks, or those of them that have had this name.
+    async fn owners(&self, name: Option<&PeerName>) -> Result<Vec<Owner>, ControlError> {
+        let mut owners = self.engine.store.peers.removed(&self.tenant, self.engine.now()).await?;
+        owners.retain(|it| name.is_none_or(|name| it.peer == *name));
+        let peers = match name {
+            None => self.peers().await?,
+            Some(name) if owners.is_empty() => vec![self.peer(name).await?],
+            Some(name) => Vec::from_iter(self.engine.store.peers.get(&self.tenant, name).await?),
+        };
+        owners.extend(peers.iter().map(|peer| peer.owner(&self.tenant)));
+        Ok(owners)
+    }
+
+    /// The task that waits for an answer in one of a peer's contexts.
+    pub async fn open_question(
+        &self,
+        peer: &Peer,
+        context: &ContextId,
+    ) -> Result<Option<Head>, ServiceError> {
+        let queue = QueueId::Context(peer.owner(&self.tenant), context.clone());
+        let state = self.engine.read_queue(&queue, 1).await?;
+        let Some(id) = state.asking().or(state.holders().next()) else { return Ok(None) };
+        let head = self.engine.store.tasks.head(&self.key(id), self.engine.now()).await?;
+        Ok(head.filter(Head::has_open_question))
     }
 
     /// A task with all of its entries.
@@ -70,10 +109,10 @@ impl Operator {
     /// Succeeds once the task is canceled, which needs its run to have stopped.
     pub async fn cancel(&self, id: TaskId) -> Result<Head, ControlError> {
         let (log, config) = (self.open(id).await?, self.config().await?);
-        let now = self.engine.now();
+        let (by, now) = (self.decider().await?.to_string(), self.engine.now());
         let mut follower = Follower::new(&self.engine, log, Interest::Outcome, now);
         if let Some(Interruption::Store(error)) =
-            follower.cancel(&config, now + CANCEL_WAIT).await?
+            follower.cancel(&config, Some(&by), now + CANCEL_WAIT).await?
         {
             return Err(error.into());
         }
@@ -89,37 +128,44 @@ impl Operator {
         }
     }
 
-    /// The approvals that wait for a decision, each with its task, oldest first.
-    pub async fn waiting_approvals(&self) -> Result<Vec<(Head, Approval)>, ServiceError> {
-        let keys = self.engine.store.listings.awaiting_approval(&self.tenant).await?;
-        let logs = keys.iter().map(|key| self.engine.load(key)).collect::<Vec<_>>();
+    pub async fn waiting_approvals(&self) -> Result<WaitingApprovals, ServiceError> {
+        let mut keys = self.engine.store.listings.awaiting_approval().await?;
+        let mut elsewhere = BTreeMap::new();
+        for other in keys.extract_if(.., |it| it.tenant != self.tenant) {
+            *elsewhere.entry(other.tenant).or_default() += 1;
+        }
+        let logs = keys.iter().map(|key| self.with_approvals(key)).collect::<Vec<_>>();
         let logs = several_at_once(logs).await?.into_iter().flatten();
-        let mut waiting: Vec<_> = logs
+        let mut here: Vec<_> = logs
             .filter(|log| log.head.pending_approval().is_some())
             .filter_map(|log| log.approvals().pop().map(|approval| (log.head, approval)))
             .collect();
-        waiting.sort_by_key(|(_, approval)| approval.asked_at);
-        Ok(waiting)
+        here.sort_by_key(|(_, approval)| approval.asked_at);
+        Ok(WaitingApprovals { here, elsewhere })
     }
 
-    /// Decides an approval in the name of the operator `by`. The first decision wins.
-    pub async fn decide(
-        &self,
-        id: &str,
-        decision: Decision,
-        by: &str,
-    ) -> Result<(Head, Approval), ControlError> {
+    async fn with_approvals(&self, key: &TaskKey) -> Result<Option<Log>, ServiceError> {
+        let Some(mut log) = self.engine.open(key).await? else { return Ok(None) };
+        self.engine.fill(&mut log, Need::Approvals).await?;
+        Ok(Some(log))
+    }
+
+    /// One approval, whether or not it still waits, with its task.
+    pub async fn approval(&self, id: &str) -> Result<(Log, Approval), ControlError> {
         let unknown =
             || refuse(format!("there is no approval {id}; see `a2a-gateway approvals list`"));
         let Some(task) = approval::task_of(id) else { return unknown() };
-        let (mut log, verdict) = (self.task(task).await?, Verdict::new(id, decision));
-        let outcome = self
-            .engine
-            .update(&mut log, |draft| draft.decide(&verdict, Decider::Operator(by.to_owned())))
-            .await;
-        let Some(approval) = log.approvals().into_iter().find(|it| it.approval_id == id) else {
-            return unknown();
-        };
+        let mut log = self.open(task).await?;
+        self.engine.fill(&mut log, Need::Approvals).await?;
+        log.approval(id).map_or_else(unknown, |approval| Ok((log, approval)))
+    }
+
+    /// Decides an approval in the operator's name. The first decision wins.
+    pub async fn decide(&self, verdict: &Verdict) -> Result<(Head, Approval), ControlError> {
+        let id = &verdict.approval_id;
+        let ((mut log, asked), by) = (self.approval(id).await?, self.decider().await?);
+        let outcome = self.engine.update(&mut log, |draft| draft.decide(verdict, by.clone())).await;
+        let approval = log.approval(id).unwrap_or(asked);
         match outcome {
             Ok(()) => Ok((log.head, approval)),
             Err(UpdateError::Service(error)) => Err(error.into()),
@@ -136,8 +182,9 @@ impl Operator {
     /// The tasks that are owed anything, those of removed peers too, as far as the index knows.
     pub(super) async fn unsettled(&self) -> Result<Vec<Head>, ServiceError> {
         let (store, shards) = (&self.engine.store, Vec::from_iter(due_shards()));
-        let keys = shards.iter().map(|shard| store.listings.unsettled(&self.tenant, shard));
-        let keys = several_at_once(keys).await?.concat();
+        let keys = shards.iter().map(|shard| store.listings.unsettled(shard));
+        let mut keys = several_at_once(keys).await?.concat();
+        keys.retain(|it| it.tenant == self.tenant);
         let heads =
             several_at_once(keys.iter().map(|key| store.tasks.head(key, self.engine.now())));
         Ok(heads.await?.into_iter().flatten().filter(|head| head.due().is_some()).collect())

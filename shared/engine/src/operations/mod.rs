@@ -8,6 +8,7 @@ mod rate_limit;
 mod reader;
 mod send;
 mod slot;
+mod span;
 mod task;
 mod wait;
 mod webhooks;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use domain::delivery::Delivery;
 use domain::outline::Need;
 use domain::send::no_such_agent;
+use domain::trace::SpanContext;
 use domain::{Log, Pace, Scope, Seq, Time, ViewOptions, card};
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
@@ -27,6 +29,7 @@ use protocol::{
 };
 
 use self::rate_limit::Permit;
+use self::span::CallSpan;
 use crate::{AuthenticatedPeer, Engine};
 
 /// What a peer asks for. A2A calls a webhook a push notification config.
@@ -95,7 +98,9 @@ pub struct RequestOptions {
     pub resumes_after: Result<Option<Seq>, Error>,
     /// The gateways that it has passed.
     pub hops: u8,
-    pub traceparent: Option<String>,
+    pub traceparent: Option<SpanContext>,
+    /// When the host began to check its token.
+    pub arrived: Time,
     /// When the host cuts it off.
     pub deadline: Time,
 }
@@ -109,6 +114,7 @@ impl RequestOptions {
             resumes_after: Ok(None),
             hops: 0,
             traceparent: None,
+            arrived: Time::NEVER,
             deadline,
         }
     }
@@ -126,7 +132,9 @@ pub struct PeerRequest {
     scope: Scope,
     options: RequestOptions,
     received: Time,
+    /// For the logs.
     span: tracing::Span,
+    call_span: Option<Box<CallSpan>>,
 }
 
 /// Carries out one operation of a request. [`PeerRequest::handler`] makes one.
@@ -152,7 +160,8 @@ impl PeerRequest {
     ) -> Arc<Self> {
         let scope = Scope { tenant: peer.owner.tenant.clone(), agent };
         let (received, span) = (engine.now(), tracing::Span::current());
-        Arc::new(Self { engine, peer, scope, options, received, span })
+        let call_span = CallSpan::begin(&engine, &peer, &options);
+        Arc::new(Self { engine, peer, scope, options, received, span, call_span })
     }
 
     /// How long ago it was authenticated.
@@ -197,7 +206,7 @@ impl Handler {
         if outcome.as_ref().is_err_and(is_miss) {
             self.count_as_request();
         }
-        self.admitted().await.and(outcome)
+        self.admitted().await.and(outcome).inspect_err(|error| self.request.trace_error(error))
     }
 
     async fn dispatch(&mut self, operation: Operation) -> Result<Outcome, Error> {
@@ -232,6 +241,7 @@ impl Handler {
         let in_scope = |log: &Log| scope.agent.as_ref().is_none_or(|it| *it == log.head.agent);
         let log = log.filter(in_scope).ok_or_else(Error::task_not_found)?;
         span.record("task", tracing::field::display(log.head.id));
+        self.request.trace_task(log.head.id);
         if log.head.origin.has_v03_name_in_v1 && !options.names_version {
             self.dialect = Dialect::V1;
         }

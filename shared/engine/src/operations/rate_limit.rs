@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use domain::active::PeerLimits;
 use domain::limits::POLLS_PER_REQUEST;
+use domain::rate::Period;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, try_join_all};
-use protocol::{Error, ErrorKind, Method};
+use protocol::{Dialect, Error, ErrorKind, Method};
 
 use super::{Handler, PeerRequest};
 use crate::ServiceError;
@@ -47,6 +48,7 @@ fn allowance_of(method: Option<Method>) -> Allowance {
 impl PeerRequest {
     /// The handler of a request with one operation.
     pub fn handler(self: &Arc<Self>, method: Option<Method>) -> Handler {
+        self.name_span(method.map_or("call", |it| it.name(Dialect::V1)));
         Handler::new(self, self.sole_permit(allowance_of(method)))
     }
 
@@ -55,6 +57,7 @@ impl PeerRequest {
         self: &Arc<Self>,
         methods: &[Option<Method>],
     ) -> Result<Vec<Handler>, Error> {
+        self.name_span("batch");
         let allowances: Vec<_> = methods.iter().copied().map(allowance_of).collect();
         let count = |of, among: &[Allowance]| among.iter().filter(|it| **it == of).count() as u64;
         let [requests, polls] = [Allowance::Requests, Allowance::Polls]
@@ -99,11 +102,14 @@ impl PeerRequest {
         loop {
             let now = engine.now();
             // An old copy overstates the room, so a peer that is over its limit costs no write.
-            let calls = (owed + wanted).min(window.room(limit, now));
+            let calls = (owed + wanted).min(window.room(limit, Period::Minute, now));
             let (operations, mut is_counted) = (calls.saturating_sub(owed), calls == 0);
             if !is_counted {
-                (is_counted, window) =
-                    engine.store.quotas.count(&key, &window, calls, limit, now).await?;
+                (is_counted, window) = engine
+                    .store
+                    .quotas
+                    .count(&key, &window, calls, (limit, Period::Minute), now)
+                    .await?;
                 let read = (window.clone(), now);
                 windows.change(key.clone(), |copy| (copy.window, copy.read_at) = read);
             }

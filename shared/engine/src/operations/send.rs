@@ -11,6 +11,7 @@ use domain::delivery::TOKENS_EXTENSION;
 use domain::limits::QUEUED_PER_CONTEXT;
 use domain::outline::Need;
 use domain::send::{Incoming, Sender};
+use domain::usage::Budgets;
 use domain::webhook::Registration;
 use domain::{Draft, Log, Origin, Pace, TaskId, TaskKey};
 use futures_util::FutureExt;
@@ -49,6 +50,7 @@ impl Handler {
             None => self.start_task(&message, origin, webhook, mode, &mut slot).await,
             Some(task) => self.continue_task(task, &message, webhook, mode, &mut slot).await,
         };
+        sent.iter().for_each(|(log, _)| self.request.trace_task(log.head.id));
         let view = self.view_options(history);
         if let Ok((log, worker)) = &mut sent
             && let Err(error) = self.fill(log, view).await
@@ -122,12 +124,12 @@ impl Handler {
                 }
                 routed => routed?,
             };
-            let limits = PeerLimits::of(&peer, &config);
+            let (limits, budgets) = (PeerLimits::of(&peer, &config), Budgets::of(&peer, &config));
 
             // The rate count, the slot and the reads go at once, unless the peer is known to be
             // over its limit.
             self.start_rate_count()?;
-            let found = async { Ok(engine.first_reads(&new, agent, limits).await?) };
+            let found = async { Ok(engine.first_reads(&new, agent, (limits, budgets)).await?) };
             let needs_slot = mode == SendMode::Streamed && slot.is_none();
             let opening = OptionFuture::from(needs_slot.then(|| self.open_stream(id)));
             let (read, opened) =
@@ -161,6 +163,7 @@ impl Handler {
                     engine.raise_pace(&mut log, origin.pace).await;
                     Ok((log, None))
                 }
+                Created::OverBudget(budget) => Err(budget.refusal(engine.now())),
                 Created::ContextFull => Err(exhausted(format!(
                     "The context already has {QUEUED_PER_CONTEXT} unfinished tasks"
                 ))),
@@ -265,7 +268,7 @@ impl Handler {
             accepts_only_json: self.dialect == Dialect::V03
                 && send.configuration.accepts_only_json(),
             hops: options.hops,
-            traceparent: options.traceparent.clone(),
+            traceparent: self.request.traceparent(),
             subject: self.request.peer.subject().map(str::to_owned),
             ..Origin::default()
         }

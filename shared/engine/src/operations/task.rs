@@ -27,7 +27,7 @@ impl Handler {
         // Until the first byte is due, the reply can still be a refusal.
         let deadline = request.within_limit(request.received + KEEP_ALIVE);
         let mut follower = request.follower(log, Interest::Outcome);
-        match follower.cancel(&request.peer.config, deadline).await {
+        match follower.cancel(&request.peer.config, None, deadline).await {
             Err(UpdateError::Refused(Refusal::Ended)) => return Err(has_ended()),
             outcome => _ = outcome?,
         }

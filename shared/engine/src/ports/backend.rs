@@ -12,7 +12,7 @@ use domain::run::RunEvent;
 use domain::{AgentId, ContextId, Failure, Head, Owner, Seq, TaskId};
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, StreamExt};
-use protocol::{Json, Message, Metadata, Part};
+use protocol::{Json, Message, Metadata, Part, Role};
 use serde_json::json;
 
 use super::Credentials;
@@ -156,11 +156,12 @@ impl Resumption {
 }
 
 impl Turn {
-    /// A message with nothing before it and nothing beside it.
-    pub fn of(message: Message, takes: domain::abilities::Files) -> Self {
+    /// A text with nothing before it and nothing beside it. With a `task_id`, it is an answer.
+    pub fn of_operator(text: &str, task_id: Option<String>) -> Self {
+        let message = Message::new(Role::User, "cli".to_owned(), vec![Part::text(text)]);
         Self {
-            prompt: Prompt::new(&message, takes),
-            message,
+            prompt: Prompt::uncut(text),
+            message: Message { task_id, ..message },
             request_metadata: Metadata::new(),
             history: Vec::new(),
             context: None,

@@ -14,6 +14,8 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use async_trait::async_trait;
+use domain::token::Token;
+use domain::trace::{Span, SpanContext};
 use domain::webhook::Reach;
 use domain::{Head, PeerName, Tenant, Time};
 use protocol::{Dialect, Json, PushConfig};
@@ -37,6 +39,8 @@ pub struct Ports {
     pub jwts: Arc<dyn JwtVerifier>,
     pub signer: Arc<dyn CardSigner>,
     pub metrics: Arc<dyn Metrics>,
+    /// Without it, a caller's `traceparent` is only passed on.
+    pub traces: Option<Arc<dyn Traces>>,
     pub clock: Arc<dyn Clock>,
     pub random: Arc<dyn Random>,
 }
@@ -47,6 +51,9 @@ pub struct WorkerPorts {
     pub issuers: Arc<dyn IssuerClient>,
     pub webhooks: Arc<dyn WebhookClient>,
     pub notifier: Arc<dyn Notifier>,
+    pub approvers: Arc<dyn ApproverClient>,
+    /// The gateway's own URL, for approvers' links.
+    pub own_url: String,
 }
 
 pub trait Clock: Send + Sync {
@@ -129,6 +136,19 @@ pub trait Metrics: Send + Sync {
     fn report(&self, metric: Metric);
 }
 
+/// Takes spans to a collector.
+#[async_trait]
+pub trait Traces: Send + Sync {
+    /// Whether to record a trace that a call begins, or continues for its `caller`.
+    fn samples(&self, trace: u128, caller: Option<SpanContext>) -> bool;
+
+    /// Never waits. A span that there is no room for is dropped.
+    fn record(&self, span: Span);
+
+    /// Waits a short while for all that was recorded to be sent.
+    async fn flush(&self);
+}
+
 #[async_trait]
 pub trait WebhookClient: Send + Sync {
     /// Calls a webhook once. The error is safe to log.
@@ -145,6 +165,19 @@ pub trait WebhookClient: Send + Sync {
 #[async_trait]
 pub trait Notifier: Send + Sync {
     async fn approval_waits(&self, task: &Head, approval: &str) -> Result<(), ServiceError>;
+}
+
+#[async_trait]
+pub trait ApproverClient: Send + Sync {
+    /// Posts a notice once, to a URL that is a secret. The error is safe to log.
+    async fn post(&self, url: &Token, text: &str) -> Result<(), String>;
+}
+
+/// Knows who runs a command.
+#[async_trait]
+pub trait OperatorName: Send + Sync {
+    /// A name that they cannot choose, since the platform vouches for it.
+    async fn vouched_name(&self) -> Result<String, ServiceError>;
 }
 
 /// The machine's own clock and random numbers.
@@ -220,6 +253,7 @@ impl Ports {
             jwts: unused.clone(),
             signer: unused.clone(),
             metrics: unused,
+            traces: None,
             clock: system.clone(),
             random: system,
         }

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use crate::ServiceError;
 
 /// On every item. A release opens all earlier formats and refuses later ones.
-pub const FORMAT: u64 = 4;
+pub const FORMAT: u64 = 5;
 /// Leaves room for keys under DynamoDB's 400 KB.
 pub const BODY_BYTES: usize = 350_000;
 /// What a [`Search`] can filter on, in the order of [`Listing::labels`].
@@ -148,7 +148,7 @@ pub struct WindowUpdate {
     pub key: ItemKey,
     pub calls: u64,
     pub max_total: u64,
-    /// The second whose mark is set to the new total.
+    /// The second, or the day, whose mark is set to the new total.
     pub second: u64,
     /// The seconds whose marks are removed.
     pub spent_marks: Vec<u64>,

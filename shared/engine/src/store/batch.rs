@@ -7,7 +7,6 @@
 use std::collections::HashSet;
 
 use domain::outline::{EntryKind, Outline};
-use domain::text::cut;
 use domain::{Entry, Head, LogEvent, Seq, TaskKey, Time, WriteId};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -16,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Items, Stored, keys, record};
 use crate::ServiceError;
-use crate::ports::table::{BODY_BYTES, Condition, Item, Write};
+use crate::ports::table::{Condition, Item, Write};
 
 /// A reader of any entry pays for its whole batch, and a poll for the newest few.
 const INLINE_BYTES: usize = 8 * 1024;
@@ -120,15 +119,11 @@ async fn write_pieces(
     items: &Items,
     task: &Head,
     digest: &str,
-    mut text: &str,
+    text: &str,
     WrittenPieces(written): &mut WrittenPieces,
 ) -> Result<usize, ServiceError> {
-    let mut pieces = Vec::new();
-    while !text.is_empty() {
-        let piece = cut(text, BODY_BYTES);
-        text = &text[piece.len()..];
-        pieces.push((keys::piece(&task.key(), digest, pieces.len()), piece));
-    }
+    let keys = (0..).map(|index| keys::piece(&task.key(), digest, index));
+    let pieces: Vec<_> = keys.zip(super::pieces(text)).collect();
     let count = pieces.len();
     let writes = pieces.into_iter().filter(|(key, _)| !written.contains(&key.pk)).map(
         |(key, piece)| async move {

@@ -1,6 +1,7 @@
 //! Where each thing lives in the table. The template's IAM policies rely on these prefixes.
 
 use domain::queue::QueueId;
+use domain::token::Token;
 use domain::{AgentId, Epoch, Owner, PeerName, Seq, SubjectId, TaskId, TaskKey, Tenant};
 
 use crate::ports::table::ItemKey;
@@ -13,6 +14,10 @@ pub(crate) const APPROVAL_SHARD: &str = "approval";
 pub(crate) const HEAD: &str = "head";
 pub(crate) const BATCH: &str = "e/";
 pub(crate) const WEBHOOK: &str = "push/";
+pub(crate) const ANNOUNCEMENT: &str = "notice";
+pub(crate) const REMOVED_PEER: &str = "peer/";
+/// Enough for a tenant's usage to take 10,000 tasks a second, at two write units each.
+const USAGE_SHARDS: u8 = 32;
 pub(crate) const CONFIGS: &str = "config";
 
 fn key(pk: String, sk: impl ToString) -> ItemKey {
@@ -69,6 +74,15 @@ pub(crate) fn webhook_reminder(of: &TaskKey) -> ItemKey {
     key(task(of), format_args!("{WEBHOOK}-"))
 }
 
+/// A task has one, since one approval is open at a time.
+pub(crate) fn announcement(of: &TaskKey) -> ItemKey {
+    key(task(of), ANNOUNCEMENT)
+}
+
+pub(crate) fn link(of: &TaskKey, secret: &Token) -> ItemKey {
+    key(task(of), format_args!("link/{}", secret.digest()))
+}
+
 pub(crate) fn queue(id: &QueueId) -> String {
     match id {
         QueueId::Context(owner, context) => format!("context/{owner}/{context}"),
@@ -114,6 +128,10 @@ pub(crate) fn tickets(owner: &Owner) -> ItemKey {
     key(format!("rate/{}", owner.whole_peer()), "tickets")
 }
 
+pub(crate) fn task_budget(owner: &Owner) -> ItemKey {
+    key(format!("rate/{}", owner.whole_peer()), "tasks")
+}
+
 pub(crate) fn waits(owner: &Owner) -> ItemKey {
     key(format!("waits/{}", owner.whole_peer()), "open")
 }
@@ -123,13 +141,21 @@ pub(crate) fn config(tenant: &Tenant) -> ItemKey {
     key(CONFIGS.to_owned(), tenant)
 }
 
+pub(crate) fn retired(tenant: &Tenant) -> String {
+    format!("retired/{tenant}")
+}
+
 pub(crate) fn retired_keys(tenant: &Tenant) -> ItemKey {
-    key(format!("retired/{tenant}"), "keys")
+    key(retired(tenant), "keys")
+}
+
+pub(crate) fn removed_peer(Owner { tenant, peer, epoch, .. }: &Owner) -> ItemKey {
+    key(retired(tenant), format_args!("{REMOVED_PEER}{peer}/{:x}", epoch.0))
 }
 
 /// An agent as it was before the apply with the revision `until`.
 pub(crate) fn retired_agent(tenant: &Tenant, agent: &AgentId, until: u64) -> ItemKey {
-    key(format!("retired/{tenant}"), format_args!("agent/{agent}/{until:020}"))
+    key(retired(tenant), format_args!("agent/{agent}/{until:020}"))
 }
 
 pub(crate) fn lock(tenant: &Tenant) -> ItemKey {
@@ -163,4 +189,18 @@ pub(crate) fn issuer_keys(tenant: &Tenant, url: &url::Url) -> ItemKey {
 
 pub(crate) fn cards(tenant: &Tenant) -> String {
     format!("cards/{tenant}")
+}
+
+pub(crate) fn audit(tenant: &Tenant) -> String {
+    format!("audit/{tenant}")
+}
+
+/// The partition with all of a peer's usage.
+pub(crate) fn usage(tenant: &Tenant, peer: &PeerName) -> String {
+    let hash = u8::from_str_radix(&domain::digest(peer.as_str())[..2], 16).unwrap_or(0);
+    format!("usage/{tenant}/{}", hash % USAGE_SHARDS)
+}
+
+pub(crate) fn usage_shards(tenant: &Tenant) -> Vec<String> {
+    (0..USAGE_SHARDS).map(|shard| format!("usage/{tenant}/{shard}")).collect()
 }

@@ -1,9 +1,11 @@
 //! The two indexes: each peer's tasks, and all unfinished work.
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
 
 use domain::queue::QueueId;
-use domain::{AgentId, ContextId, Head, Owner, TaskId, TaskKey, Tenant, Time};
+use domain::{AgentId, ContextId, Head, Owner, TaskId, TaskKey, Time};
 use protocol::State;
 
 use super::{Items, keys};
@@ -77,6 +79,22 @@ impl Listed {
     fn parse(order: &str) -> Option<Self> {
         let (at, id) = split(order).1.split_once('/')?;
         Some(Self { status_at: Time(at.parse().ok()?), id: id.parse().ok()? })
+    }
+}
+
+/// For the operator, who gives it back to get the next page.
+impl fmt::Display for Listed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.order())
+    }
+}
+
+impl FromStr for Listed {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let listed = text.is_ascii().then(|| Self::parse(text)).flatten();
+        listed.ok_or("expected the place that an earlier page ended with")
     }
 }
 
@@ -155,24 +173,29 @@ impl Listings {
         Ok(newest(&orders, after, limit))
     }
 
-    /// The newest `limit` tasks of a peer and all of its subjects. It reads the start of each group.
+    /// The same for a peer and all of its subjects. Of each group, it reads what follows `after`.
     pub(crate) async fn list_whole_peer(
         &self,
         peer: &Owner,
         filter: &Filter,
+        after: Option<Listed>,
         limit: usize,
         now: Time,
     ) -> Result<Vec<Listed>, ServiceError> {
         let (mut search, mut orders, mut page) = (filter.search(peer, now), Vec::new(), limit + 1);
+        let start = after.map_or(END.to_owned(), Listed::order);
         loop {
-            let found = self.0.table.search(&search, page).await?;
-            let Some(last) = found.last().filter(|_| found.len() == page) else {
-                return Ok(newest(&[orders, found].concat(), None, limit));
-            };
-            let group = split(last).0;
-            let has_enough = split(&found[page - limit.max(1)]).0 == group;
-            search.to = if has_enough { format!("{group}0") } else { last.clone() };
+            let mut found = self.0.table.search(&search, page).await?;
+            let last = found.get(page - 1).cloned();
+            found.retain(|order| split(order).1 < &*start);
+            // A read starts with the order that the one before it ended with.
             orders.extend(found);
+            orders.dedup();
+            let Some(last) = last else { return Ok(newest(&orders, None, limit)) };
+            let (group, place) = split(&last);
+            let in_group = orders.iter().rev().take_while(|it| split(it).0 == group).count();
+            let rest = if in_group >= limit { "0" } else { place.min(&start) };
+            search.to = format!("{group}{rest}");
             page = (page * 2).min(limit + 2000);
         }
     }
@@ -201,23 +224,16 @@ impl Listings {
         self.0.table.count(&Search { from: UNFINISHED.to_owned(), ..all }).await
     }
 
-    /// The tenant's tasks in one of [`keys::due_shards`] that are owed anything, whoever owns them.
-    pub(crate) async fn unsettled(
-        &self,
-        tenant: &Tenant,
-        shard: &str,
-    ) -> Result<Vec<TaskKey>, ServiceError> {
+    /// The tasks in one of [`keys::due_shards`] that are owed anything, whoever owns them.
+    pub(crate) async fn unsettled(&self, shard: &str) -> Result<Vec<TaskKey>, ServiceError> {
         let due = self.0.table.due(shard, Time(u64::MAX)).await?;
         let heads = due.iter().filter(|(key, _)| key.sk == keys::HEAD);
-        Ok(heads
-            .filter_map(|(key, _)| keys::task_of(key))
-            .filter(|it| it.tenant == *tenant)
-            .collect())
+        Ok(heads.filter_map(|(key, _)| keys::task_of(key)).collect())
     }
 
-    /// The tenant's tasks that wait for a decision, as far as the index knows.
-    pub async fn awaiting_approval(&self, tenant: &Tenant) -> Result<Vec<TaskKey>, ServiceError> {
-        self.unsettled(tenant, keys::APPROVAL_SHARD).await
+    /// The tasks of all tenants that wait for a decision, as far as the index knows.
+    pub async fn awaiting_approval(&self) -> Result<Vec<TaskKey>, ServiceError> {
+        self.unsettled(keys::APPROVAL_SHARD).await
     }
 
     /// What is overdue in one of [`keys::due_shards`], and when it fell due.
@@ -230,6 +246,7 @@ impl Listings {
         let jobs = due.into_iter().filter_map(|(key, at)| {
             let overdue = match keys::task_of(&key) {
                 Some(task) if key.sk == keys::HEAD => Overdue::Job(Job::run(task)),
+                Some(task) if key.sk == keys::ANNOUNCEMENT => Overdue::Job(Job::Announce(task)),
                 Some(task) => Overdue::Job(Job::Deliver(task)),
                 None => Overdue::Waiter(keys::queue_of(&key)?),
             };

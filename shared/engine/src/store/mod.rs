@@ -2,6 +2,8 @@
 //!
 //! The store reads no clock, wakes nobody and tries nothing twice. The [`crate::Engine`] does that.
 
+mod announcements;
+mod audit;
 mod batch;
 mod cards;
 mod configs;
@@ -16,18 +18,25 @@ mod reading;
 pub(crate) mod record;
 mod sessions;
 mod tasks;
+mod usage;
 mod webhooks;
 
 use std::sync::Arc;
 
+use async_stream::try_stream;
+use domain::text::cut;
 use domain::{Time, WriteId};
+use futures_util::Stream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::announcements::Announcements;
+pub(crate) use self::announcements::StoredAnnouncement;
+pub use self::audit::{Audit, AuditPlace};
 pub(crate) use self::cards::{Cards, Document};
 pub use self::configs::Configs;
 pub use self::issuers::Issuers;
-pub(crate) use self::keys::due_shards;
+pub(crate) use self::keys::{due_shards, task_budget};
 pub(crate) use self::listing::Overdue;
 pub use self::listing::{Filter, Listed, Listings};
 pub(crate) use self::locks::{Lock, Locks};
@@ -40,9 +49,10 @@ pub use self::sessions::Sessions;
 pub(crate) use self::sessions::TurnItem;
 pub use self::tasks::Tasks;
 pub(crate) use self::tasks::{Attempts, Duplicate, ExtraWrite};
+pub use self::usage::{Tallies, UsageKey};
 pub use self::webhooks::{StoredWebhook, Webhooks};
 use crate::ServiceError;
-use crate::ports::table::{Condition, Item, ItemKey, Write};
+use crate::ports::table::{BODY_BYTES, Condition, Item, ItemKey, Range, Write};
 use crate::ports::{Random, Table};
 
 /// The table, split by what it keeps.
@@ -52,6 +62,9 @@ pub struct Store {
     pub queues: Queues,
     pub sessions: Sessions,
     pub webhooks: Webhooks,
+    pub announcements: Announcements,
+    pub audit: Audit,
+    pub usage: Tallies,
     pub peers: Peers,
     pub(crate) quotas: Quotas,
     pub configs: Configs,
@@ -62,13 +75,16 @@ pub struct Store {
 
 impl Store {
     pub(crate) fn new(table: Arc<dyn Table>, random: Arc<dyn Random>) -> Self {
-        let items = Items { table, random };
+        let items = Items { table, random, idle_tallies: Arc::default() };
         Self {
             tasks: Tasks(items.clone()),
             listings: Listings(items.clone()),
             queues: Queues(items.clone()),
             sessions: Sessions(items.clone()),
             webhooks: Webhooks(items.clone()),
+            announcements: Announcements(items.clone()),
+            audit: Audit(items.clone()),
+            usage: Tallies(items.clone()),
             peers: Peers(items.clone()),
             quotas: Quotas(items.clone()),
             configs: Configs(items.clone()),
@@ -84,6 +100,7 @@ impl Store {
 struct Items {
     table: Arc<dyn Table>,
     random: Arc<dyn Random>,
+    idle_tallies: Arc<usage::IdleTallies>,
 }
 
 impl Items {
@@ -93,6 +110,31 @@ impl Items {
 
     async fn read<T: DeserializeOwned>(&self, key: &ItemKey) -> Result<Option<T>, ServiceError> {
         self.table.get(key).await?.map(|item| item.parse()).transpose()
+    }
+
+    /// The items of `range` that have not expired, read as they are asked for. DynamoDB's page must
+    /// have room for `per_read` of them.
+    fn unexpired(
+        &self,
+        range: Range,
+        per_read: usize,
+        now: Time,
+    ) -> impl Stream<Item = Result<Item, ServiceError>> {
+        try_stream! {
+            let (mut range, mut last) = (Range { limit: Some(per_read), ..range }, None);
+            loop {
+                let items = self.table.range(&range).await?;
+                let next = items.get(per_read - 1).map(|item| item.key.sk.clone());
+                for item in items {
+                    if Some(&item.key.sk) != last.as_ref() && item.expires.is_none_or(|at| now < at) {
+                        yield item;
+                    }
+                }
+                let Some(next) = next else { break };
+                *if range.backward { &mut range.to } else { &mut range.from } = next.clone();
+                last = Some(next);
+            }
+        }
     }
 
     async fn overwrite(
@@ -108,4 +150,13 @@ impl Items {
     async fn delete(&self, key: ItemKey) -> Result<(), ServiceError> {
         self.table.write(vec![Write::Delete(key, Condition::None)]).await
     }
+}
+
+/// `text`, cut into pieces that each fit in an item.
+fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
+    std::iter::from_fn(move || {
+        let piece = cut(text, BODY_BYTES);
+        text = &text[piece.len()..];
+        Some(piece).filter(|it| !it.is_empty())
+    })
 }

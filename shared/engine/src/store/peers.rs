@@ -5,11 +5,12 @@ use std::time::Duration;
 use domain::config::Peer;
 use domain::token::Token;
 use domain::{Owner, PeerName, Tenant, Time};
+use futures_util::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 
-use super::{Items, keys, record};
+use super::{Items, Stored, keys, record};
 use crate::ServiceError;
-use crate::ports::table::{Item, Range};
+use crate::ports::table::{Condition, Item, Range, Write};
 
 /// Each tenant's peers, with their routes and grants.
 pub struct Peers(pub(super) Items);
@@ -63,12 +64,20 @@ impl Peers {
         self.0.overwrite(keys::peer(tenant, &peer.name), peer, None).await
     }
 
-    pub(crate) async fn delete(
-        &self,
-        tenant: &Tenant,
-        name: &PeerName,
-    ) -> Result<(), ServiceError> {
-        self.0.delete(keys::peer(tenant, name)).await
+    /// Removes a peer, and remembers it `until` then, so that its tasks can still be listed.
+    pub(crate) async fn remove(&self, owner: &Owner, until: Time) -> Result<(), ServiceError> {
+        let removed =
+            Item::new(keys::removed_peer(owner), self.0.write_id(), &Stored(owner), Some(until));
+        let delete = Write::Delete(keys::peer(&owner.tenant, &owner.peer), Condition::None);
+        self.0.table.write(vec![delete, Write::put(removed, Condition::None)]).await
+    }
+
+    /// The peers that are gone, and may still have tasks.
+    pub async fn removed(&self, tenant: &Tenant, now: Time) -> Result<Vec<Owner>, ServiceError> {
+        let prefix = keys::REMOVED_PEER;
+        let range = Range::between(keys::retired(tenant), prefix, format!("{prefix}~"));
+        let items = self.0.unexpired(range, 1000, now);
+        items.map(|item| item?.parse().map(|Stored(owner)| owner)).try_collect().await
     }
 
     pub(crate) async fn token_owner(

@@ -1,9 +1,10 @@
-//! A peer's counters, which all instances share: requests a minute, open waits and tickets.
+//! A peer's counters, which all instances share: requests a minute, tasks a day, open waits
+//! and tickets.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use domain::rate::Window;
+use domain::rate::{Period, Window};
 use domain::{Owner, TaskId, Time};
 
 use super::{Items, keys};
@@ -52,15 +53,15 @@ impl Quotas {
         key: &ItemKey,
         known: &Window,
         calls: u64,
-        limit: u64,
+        (limit, period): (u64, Period),
         now: Time,
     ) -> Result<(bool, Window), ServiceError> {
         let update = WindowUpdate {
             key: key.clone(),
             calls,
-            max_total: known.ceiling(limit, now) - calls,
-            second: now.seconds(),
-            spent_marks: known.spent_marks(now),
+            max_total: known.ceiling(limit, period, now) - calls,
+            second: period.mark(now),
+            spent_marks: known.spent_marks(period, now),
         };
         self.0.table.update_window(&update).await
     }
@@ -149,7 +150,9 @@ impl Quotas {
 
     /// The counters have no TTL, since a cached copy of a deleted one would admit too many.
     pub(crate) async fn delete(&self, owner: &Owner) -> Result<(), ServiceError> {
-        for key in [keys::request_window, keys::poll_window, keys::tickets, keys::waits] {
+        for key in
+            [keys::request_window, keys::poll_window, keys::task_budget, keys::tickets, keys::waits]
+        {
             self.0.delete(key(owner)).await?;
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use domain::audit::AuditRecord;
 use domain::history::{self, SessionChange};
 use domain::outline::Outline;
 use domain::send::follow_up_fingerprint;
@@ -11,7 +12,10 @@ use protocol::State;
 use serde::{Deserialize, Serialize};
 
 use super::batch::{self, WrittenPieces};
-use super::{Items, Stored, keys, listing, queues, record, sessions, webhooks};
+use super::usage::Tally;
+use super::{
+    Audit, Items, Stored, announcements, keys, listing, queues, record, sessions, webhooks,
+};
 use crate::ServiceError;
 use crate::ports::table::{Condition, Due, Item, Write};
 
@@ -101,7 +105,7 @@ impl Tasks {
             let webhook = Webhook::new(registration, &log, 0, now);
             writes.push(Write::put(webhooks::item(head, &webhook, write), Condition::Absent));
         }
-        self.0.table.write(writes).await?;
+        self.write_with_usage(writes, None, head, now, write).await?;
         Ok(log)
     }
 
@@ -142,12 +146,35 @@ impl Tasks {
             writes.push(webhooks::reminder(after, id, draft.now));
         }
         writes.extend(extra.into_iter().flat_map(|extra| extra.writes(after, id)));
+        writes
+            .extend(draft.new_approval().map(|it| announcements::first(after, it, draft.now, id)));
+        for record in AuditRecord::of_change(log, &draft) {
+            let audit = Audit(self.0.clone());
+            let place = audit.place(&after.owner.tenant, record.at, after.audit_days);
+            writes.push(audit.prepare(&place, &record).await?);
+        }
         if !writes.is_empty() {
-            self.0.table.write(writes).await?;
+            self.write_with_usage(writes, Some(before), after, draft.now, id).await?;
         }
         log.write = if writes_head { id } else { log.write };
         log.head = draft.head;
         log.append(draft.entries);
+        Ok(())
+    }
+
+    /// One transaction, which also counts what the change from `before` has used.
+    async fn write_with_usage(
+        &self,
+        mut writes: Vec<Write>,
+        before: Option<&Head>,
+        after: &Head,
+        now: Time,
+        id: WriteId,
+    ) -> Result<(), ServiceError> {
+        let tally = Tally::of_change(&self.0, before, after, now);
+        writes.extend(tally.as_ref().map(|it| it.write(after, id)));
+        self.0.table.write(writes).await?;
+        tally.into_iter().for_each(|it| it.was_stored(&self.0));
         Ok(())
     }
 }

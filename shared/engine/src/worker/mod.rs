@@ -1,5 +1,6 @@
-//! The worker: takes a [`Job`], and runs a task or calls its webhooks.
+//! The worker: takes a [`Job`], and runs a task, calls its webhooks or announces its approval.
 
+mod announce;
 mod credentials;
 mod issuers;
 mod reporter;
@@ -53,7 +54,7 @@ impl Worker {
         request: &str,
     ) -> Result<JobResult, ServiceError> {
         let span = match &job {
-            Job::Run { task, .. } | Job::Deliver(task) => {
+            Job::Run { task, .. } | Job::Deliver(task) | Job::Announce(task) => {
                 tracing::info_span!("job", request, tenant = %task.tenant, task = %task.id, peer = Empty)
             }
             Job::Probe { tenant, .. } => tracing::info_span!("probe", request, %tenant),
@@ -71,6 +72,7 @@ impl Worker {
                     }
                 }
                 Job::Deliver(task) => Box::pin(self.deliver(&task, deadline)).await?,
+                Job::Announce(task) => Box::pin(self.announce(&task, deadline)).await?,
                 Job::Probe { tenant, agent } => {
                     return Box::pin(self.probe(&tenant, &agent)).await;
                 }

@@ -19,7 +19,7 @@ use crate::ports::Metric;
 use crate::store::StoredWebhook;
 
 /// A longer wait for a retry is left to the sweeper.
-const LONGEST_SLEEP: Duration = Duration::from_secs(8);
+pub(super) const LONGEST_SLEEP: Duration = Duration::from_secs(8);
 /// The output that one call carries, when chunks are joined.
 const JOINED_BYTES: usize = 256 * 1024;
 /// For the bodies of the calls that are under way, in KiB.

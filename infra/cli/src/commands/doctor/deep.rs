@@ -50,14 +50,19 @@ pub(super) async fn run(
     target: &Target,
     report: &mut impl FnMut(&str, Result<String>),
 ) -> Result<()> {
-    let Operator { engine, secrets, progress, .. } = &target.operator;
+    let Operator { engine, secrets, name, progress, .. } = &target.operator;
     let tenant = Tenant::trusted(format!("doctor-{:08x}", engine.random() as u32));
     let scope = Scope { tenant: tenant.clone(), agent: None };
     let base_url = scope
         .base_url(&TenantConfig::default(), target.deployment.setting("URL").unwrap_or_default());
     let engine = Engine::new(engine.ports.clone());
-    let operator =
-        Operator { engine, secrets: secrets.clone(), tenant, progress: progress.clone() };
+    let operator = Operator {
+        engine,
+        secrets: secrets.clone(),
+        name: name.clone(),
+        tenant,
+        progress: progress.clone(),
+    };
     terminal::note(format!(
         "Trying the gateway in the tenant {}, which is removed afterwards.",
         operator.tenant
@@ -104,6 +109,7 @@ fn trial_tenant() -> DesiredTenant {
             agents,
             rate_limit_per_minute: 0,
             retention_hours: 1,
+            audit_days: 1,
             ..TenantConfig::default()
         },
         peers: [(PeerName::trusted("doctor".to_owned()), DesiredPeer { settings, token: None })]

@@ -3,17 +3,21 @@
 mod deep;
 
 use std::collections::BTreeSet;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use domain::config::TenantConfig;
+use domain::run::RunEvent;
 use domain::text::list;
-use domain::{AgentId, IssuerName, PeerName};
+use domain::{AgentId, IssuerName, PeerName, TaskId, TaskKey};
+use engine::control::Operator;
 use engine::ports::Job;
+use futures_util::future::OptionFuture;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::send::Destination;
+use super::send::{Address, Destination};
 use crate::serve::Server;
 use crate::target::{Database, Platform, Stack, Target};
 use crate::terminal::{self, OutputFormat};
@@ -22,6 +26,7 @@ use crate::terminal::{self, OutputFormat};
 const LEAST_CONCURRENCY: i32 = 50;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const TASK_TIMEOUT: Duration = Duration::from_secs(120);
+const TEST_MESSAGE: &str = "This is a connection test. Answer with one word.";
 
 #[derive(Serialize)]
 struct Finding {
@@ -173,11 +178,33 @@ impl Doctor<'_> {
     }
 
     async fn task(&self) -> Result<String> {
-        let destination = Destination::gateway(self.target, self.peer.as_ref(), None).await?;
-        let exchange =
-            destination.exchange("This is a connection test. Answer with one word.", None, |_| {});
-        let sent = tokio::time::timeout(TASK_TIMEOUT, exchange).await;
-        let mut sent = sent.context("no answer in two minutes; see `a2a-gateway tasks list`")??;
+        let address = Address { peer: self.peer.clone(), ..Address::default() };
+        let (destination, id) =
+            (Destination::gateway(self.target, &address).await?, OnceLock::new());
+        let exchange = destination.exchange(TEST_MESSAGE, None, |event| {
+            if let RunEvent::Started(run) = event {
+                _ = backends::a2a_task_id(run).and_then(|it| it.parse().ok()).map(|it| id.set(it));
+            }
+        });
+        let sent = tokio::select! {
+            sent = tokio::time::timeout(TASK_TIMEOUT, exchange) => sent.map(Some),
+            () = self.until_paused(&id) => Ok(None),
+        };
+        // A task that is left would wait, or run, in a peer's name.
+        let mut sent = match (sent, id.get()) {
+            (Ok(Some(Ok(sent))), _) if sent.state != "input-required" => sent,
+            (Ok(Some(Err(error))), _) => return Err(error),
+            (Ok(_), Some(id)) => {
+                self.cancel(*id).await?;
+                return Ok(format!(
+                    "task {id} reached the agent, which paused for an answer or an approval, so it was canceled"
+                ));
+            }
+            (_, id) => {
+                OptionFuture::from(id.map(|id| self.cancel(*id))).await.transpose()?;
+                bail!("no answer in two minutes; see `a2a-gateway tasks list`")
+            }
+        };
         self.target.explain(&mut sent).await;
         let id = sent.id.unwrap_or_default();
         ensure!(
@@ -187,6 +214,35 @@ impl Doctor<'_> {
             sent.message.unwrap_or_default()
         );
         Ok(format!("task {id} completed"))
+    }
+
+    /// A peer is not told of an approval that the operator decides, so this reads the store.
+    async fn until_paused(&self, id: &OnceLock<TaskId>) {
+        let Operator { engine, tenant, .. } = &self.target.operator;
+        loop {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            if let Some(&id) = id.get()
+                && let Ok(Some(task)) = engine
+                    .store
+                    .tasks
+                    .head(&TaskKey { tenant: tenant.clone(), id }, engine.now())
+                    .await
+                && task.pause().is_some()
+            {
+                return;
+            }
+        }
+    }
+
+    async fn cancel(&self, id: TaskId) -> Result<()> {
+        let cancel = async {
+            self.target.ensure_format_is_read().await?;
+            anyhow::Ok(self.target.operator.cancel(id).await?)
+        };
+        cancel
+            .await
+            .map(drop)
+            .with_context(|| format!("task {id} has not finished, and was not canceled"))
     }
 }
 

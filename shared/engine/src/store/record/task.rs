@@ -4,11 +4,12 @@ use domain::approval::{ApprovalEvent, Decider, Decision};
 use domain::outline::{EntryKind, Outline};
 use domain::output::Chunk;
 use domain::queue::{Place, Slot};
+use domain::usage::ModelTokens;
 use domain::webhook::Webhook;
 use domain::{
-    AgentId, Cause, ContextId, Continuation, ContinuationKind, Entry, Epoch, Head, Lease, Log,
-    LogEvent, Origin, Owner, Pace, Pause, PauseKind, PeerName, Phase, Seq, SubjectId, TaskId,
-    Tenant, Time, WorkerId, WriteId,
+    AgentId, ApproverName, Cause, ContextId, Continuation, ContinuationKind, Entry, Epoch, Head,
+    Lease, Log, LogEvent, Origin, Owner, Pace, Pause, PauseKind, PeerName, Phase, Seq, SubjectId,
+    TaskId, Tenant, Time, WorkerId, WriteId,
 };
 use protocol::{Artifact, Dialect, Message, Metadata, Part, PushConfig, State};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -84,6 +85,8 @@ struct HeadRecord {
     #[serde(with = "record")]
     ends_by: Time,
     retention_ms: u64,
+    #[serde(default = "usual_audit_days", skip_serializing_if = "is_usual_audit_days")]
+    audit_days: u64,
     timeout_ms: u64,
     #[serde(with = "record")]
     phase: Phase,
@@ -113,6 +116,18 @@ struct HeadRecord {
     unrecorded_turn: Option<TaskId>,
     #[serde(default, skip_serializing_if = "is_default")]
     webhooks: usize,
+    #[serde(default, skip_serializing_if = "is_default")]
+    tokens: Option<ModelTokens>,
+    #[serde(with = "record", default, skip_serializing_if = "is_default")]
+    started_at: Option<Time>,
+}
+
+fn usual_audit_days() -> u64 {
+    400
+}
+
+fn is_usual_audit_days(days: &u64) -> bool {
+    *days == usual_audit_days()
 }
 
 /// Format 1 did not say so, since every unfinished task was in its context's line.
@@ -348,6 +363,8 @@ enum ApprovalRecord {
         by: Decider,
         #[serde(default, skip_serializing_if = "is_default")]
         expired: bool,
+        #[serde(default, skip_serializing_if = "is_default")]
+        reason: Option<String>,
     },
     Lapsed {
         id: String,
@@ -365,6 +382,7 @@ enum DecisionRecord {
 #[serde(remote = "Decider", rename_all = "camelCase")]
 enum DeciderRecord {
     Operator(String),
+    Approver(ApproverName),
     Peer(#[serde(with = "record")] PeerName),
     Deadline,
 }

@@ -13,6 +13,7 @@ use domain::history::{SessionChange, UnstoppedRun};
 use domain::limits::OUTPUT_BYTES;
 use domain::run::RunEvent;
 use domain::step::{Connection, Step, WorkerState, next_step};
+use domain::trace::Span;
 use domain::{
     Draft, Ending, Failure, Head, Log, LogEvent, Phase, Refusal, TaskKey, Time, WorkerId,
 };
@@ -66,8 +67,12 @@ impl Worker {
             credentials: Credentials::default(),
             backend: None,
             events: None,
+            backend_span: None,
         };
-        runner.run().await
+        let outcome = runner.run().await;
+        runner.hang_up();
+        engine.record_spans(runner.backend_span.map(|span| span.with_ending(&runner.log.head)));
+        outcome
     }
 }
 
@@ -89,6 +94,8 @@ struct Runner<'a> {
     backend: Option<Arc<dyn Backend>>,
     /// What the backend is saying. Dropping it hangs up.
     events: Option<RunEvents>,
+    /// From its first call of the backend to the end of its last.
+    backend_span: Option<Box<Span>>,
 }
 
 impl Runner<'_> {
@@ -213,6 +220,7 @@ impl Runner<'_> {
             },
             Step::BufferProgress(parts) => self.state.output.progress(parts),
 
+            Step::NoteTokens(tokens) => self.state.tokens = Some(tokens),
             Step::ReadPeer(request) => {
                 // In doubt, the operator decides.
                 let Head { owner, agent, .. } = &self.log.head;
@@ -226,8 +234,15 @@ impl Runner<'_> {
                 if finishes_artifacts {
                     self.state.output.finish_artifacts();
                 }
-                self.commit(|draft| draft.pause(&request, policy, abilities)).await?;
-                self.announce_approval().await;
+                let tokens = self.state.tokens.take();
+                self.commit(|draft| {
+                    draft.add_tokens(tokens);
+                    draft.pause(&request, policy, abilities)
+                })
+                .await?;
+                if let Some((approval, _)) = self.log.head.pending_approval() {
+                    tracing::info!(approval, "an approval waits");
+                }
             }
             Step::RecordLapse => self.commit(Draft::record_lapse).await?,
             // Refused only if a decision came first.
@@ -295,16 +310,6 @@ impl Runner<'_> {
         Some(next.unwrap_or_else(|| RunEvent::lost("The agent's answer ended early.")))
     }
 
-    async fn announce_approval(&mut self) {
-        let Some((approval, _)) = self.log.head.pending_approval() else { return };
-        tracing::info!(approval, "an approval waits");
-        if let Err(error) =
-            self.worker.ports.notifier.approval_waits(&self.log.head, approval).await
-        {
-            tracing::error!(%error, "could not announce an approval");
-        }
-    }
-
     /// Stores the rest of the output with a change that ends the task.
     async fn end(&mut self, mut change: impl FnMut(&mut Draft)) -> Result<(), UpdateError> {
         self.hang_up();
@@ -312,7 +317,9 @@ impl Runner<'_> {
         let recording = OptionFuture::from(self.turn_recording.take().map(|it| it.succeeded()));
         let has_recorded_turn = recording.await == Some(true);
         self.reporter.report_ending();
+        let tokens = self.state.tokens.take();
         self.commit(|draft| {
+            draft.add_tokens(tokens);
             draft.head.unrecorded_turn.take_if(|_| has_recorded_turn);
             change(draft)
         })
@@ -356,15 +363,26 @@ impl Runner<'_> {
     }
 
     fn backend(&mut self) -> Arc<dyn Backend> {
+        let (engine, config, task) = (self.engine, &self.state.agent.backend, &self.log.head);
+        if engine.ports.traces.is_some() && self.backend_span.is_none() {
+            let span =
+                Span::of_backend(task, config.name(), engine.random() as u64 | 1, engine.now());
+            self.backend_span = span.map(Box::new);
+        }
         let open = || {
-            let (config, caller) = (&self.state.agent.backend, Caller::of(&self.log.head));
+            let mut caller = Caller::of(task);
+            let own = self.backend_span.as_ref().map(|span| span.context.to_string());
+            caller.traceparent = own.or(caller.traceparent);
             self.worker.ports.backends.open(config, &self.credentials, caller)
         };
         self.backend.get_or_insert_with(open).clone()
     }
 
     fn hang_up(&mut self) {
-        (self.events, self.state.connection) = (None, Connection::Closed);
+        if let (Some(_), Some(span)) = (self.events.take(), &mut self.backend_span) {
+            span.end = self.engine.now();
+        }
+        self.state.connection = Connection::Closed;
     }
 
     /// What to hide in the backend's words.
