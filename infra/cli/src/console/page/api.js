@@ -37,9 +37,8 @@
 
 import { secret } from "./secret.js";
 
-/** The server gives up on a read after 5 s, so a longer silence is its own. */
-const READ_TIMEOUT_MS = 10_000;
-const ACTION_TIMEOUT_MS = 60_000;
+/** A cancel may take 30 s, and so may a send. */
+const TIMEOUT_MS = 60_000;
 
 /** The request arrived and was refused. Repeating it would not help. */
 export class Refusal extends Error {}
@@ -60,7 +59,7 @@ export function queryString(fields) {
  * @param {AbortSignal} [unwanted]
  */
 export function get(path, query = {}, unwanted = new AbortController().signal) {
-  const signal = AbortSignal.any([unwanted, AbortSignal.timeout(READ_TIMEOUT_MS)]);
+  const signal = AbortSignal.any([unwanted, AbortSignal.timeout(TIMEOUT_MS)]);
   return call(path, query, { signal });
 }
 
@@ -69,7 +68,7 @@ export function get(path, query = {}, unwanted = new AbortController().signal) {
  * @param {object} [body]
  */
 export function post(path, body = {}) {
-  const signal = AbortSignal.timeout(ACTION_TIMEOUT_MS);
+  const signal = AbortSignal.timeout(TIMEOUT_MS);
   return call(path, {}, { method: "POST", body: JSON.stringify(body), signal });
 }
 
@@ -91,7 +90,7 @@ async function call(path, query, request) {
   }
   if (response.ok) return JSON.parse(body, path[0] === "usage" ? undefined : keepDigits);
   if (response.status === 401) secret.refused();
-  const words = errorIn(body) ?? `The console answered HTTP ${response.status}.`;
+  const words = errorIn(body) || `The console answered HTTP ${response.status}.`;
   throw response.status >= 500 ? new Outage(words) : new Refusal(words);
 }
 
@@ -114,6 +113,7 @@ function errorIn(body) {
   try {
     return JSON.parse(body).error;
   } catch {
-    return undefined;
+    // A request that cannot be parsed is refused in plain text.
+    return body;
   }
 }

@@ -7,7 +7,7 @@ import { Refusal, get } from "./api.js";
 import { ApprovalCard } from "./approval-card.js";
 import { byId, element, setContent } from "./dom.js";
 import { badge, count, name, route, time } from "./format.js";
-import { Poll } from "./poll.js";
+import { Poll, claim } from "./poll.js";
 
 const POLL_MS = 3_000;
 /** While only their number is in view. */
@@ -133,7 +133,7 @@ function outcomeView(approval, words) {
 
 function showCount() {
   setContent(byId("approvals-count"), cards.size > 0 && badge(String(cards.size), "waiting"));
-  setContent(byId("approvals-hint"), !list.children.length && element("span", { className: "claim" }, "Nothing is waiting."));
+  setContent(byId("approvals-hint"), !list.children.length && claim("Nothing is waiting."));
 }
 
 /** @param {Record<string, number>} elsewhere */

@@ -4,7 +4,7 @@
 
 import { here, href } from "./address.js";
 import { get } from "./api.js";
-import { byId, element, find, setContent } from "./dom.js";
+import { byId, definition, element, find, setContent } from "./dom.js";
 import { FoldedText } from "./fold.js";
 import { badge, name, time } from "./format.js";
 import { fill, showPager, useAsFilters } from "./forms.js";
@@ -74,6 +74,5 @@ function concerns({ peers, subject, agents, taskId }) {
     Task: taskId && element("a", { href: href({ task: taskId }) }, taskId),
   };
   const known = Object.entries(facts).filter(([, value]) => value);
-  const views = known.map(([term, value]) => element("div", {}, element("dt", {}, term), element("dd", {}, value)));
-  return element("dl", { className: "facts" }, ...views);
+  return element("dl", { className: "facts" }, ...known.map(([term, value]) => definition(term, value)));
 }

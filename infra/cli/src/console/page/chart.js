@@ -23,9 +23,9 @@ const LEFT = 11;
 export function barChart(description, bars, format) {
   const most = Math.max(...bars.map(({ pieces }) => pieces.reduce((sum, { amount }) => sum + amount, 0)));
   const step = roundStep(most / 4);
-  const steps = Math.ceil(most / step);
+  const steps = Math.max(Math.ceil(most / step), 1);
   /** @param {number} amount */
-  const heightOf = (amount) => (amount && (amount / (steps * step)) * (BOTTOM - TOP));
+  const heightOf = (amount) => (amount / (steps * step)) * (BOTTOM - TOP);
   const width = (100 - LEFT) / bars.length;
 
   const chart = svg("svg", { class: "chart", role: "img", "aria-label": description, width: "100%", height: HEIGHT });
@@ -50,7 +50,8 @@ function barView({ title, pieces, hasUnknown }, left, width, heightOf) {
     y -= heightOf(amount);
     view.append(svg("rect", { ...across, y, height: heightOf(amount), "data-tone": tone }));
   }
-  if (hasUnknown) view.append(svg("rect", { ...across, y: y - UNKNOWN_HEIGHT, height: UNKNOWN_HEIGHT, class: "unknown" }));
+  const cap = { ...across, y: y - UNKNOWN_HEIGHT, height: UNKNOWN_HEIGHT, class: "unknown" };
+  if (hasUnknown) view.append(svg("rect", cap));
   return view;
 }
 

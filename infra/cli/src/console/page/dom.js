@@ -90,18 +90,24 @@ export function table(headings, rows) {
   return element("table", {}, element("thead", {}, head), element("tbody", {}, ...body));
 }
 
+/** @type {(term: string, value: Child) => HTMLElement} */
+export const definition = (term, value) => element("div", {}, element("dt", {}, term), element("dd", {}, value));
+
+/** @type {(label: string, onclick: () => void) => HTMLButtonElement} */
+export const quietButton = (label, onclick) =>
+  element("button", { type: "button", className: "quiet", onclick }, label);
+
 /**
  * A button that saves a file. Its type is withheld, so that nothing in it runs in this origin.
- * @param {string} label
  * @param {string} filename
  * @param {() => BlobPart} content
  */
-export function saveButton(label, filename, content) {
+export function saveButton(filename, content) {
   const onclick = () => {
     const href = URL.createObjectURL(new Blob([content()], { type: "application/octet-stream" }));
     element("a", { href, download: filename }).click();
     // The browser may ask where to save before it reads the blob.
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
   };
-  return element("button", { type: "button", className: "quiet", ariaLabel: `${label} ${filename}`, onclick }, label);
+  return Object.assign(quietButton("Save", onclick), { ariaLabel: `Save ${filename}` });
 }

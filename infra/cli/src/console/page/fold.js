@@ -1,6 +1,6 @@
 // Long texts and long lists are drawn only as far as the reader asks.
 
-import { arrange, element, saveButton, setContent } from "./dom.js";
+import { arrange, element, quietButton, saveButton, setContent } from "./dom.js";
 import { count, number } from "./format.js";
 import { ACTING, revealed } from "./unseen.js";
 
@@ -13,8 +13,8 @@ const MORE_ITEMS = 100;
 
 export class FoldedText {
   #box = element("div", { className: "text" });
-  #toggle = element("button", { type: "button", className: "quiet", onclick: () => this.#turn() });
-  #controls = element("div", { className: "fold" }, this.#toggle, saveButton("Save", "text.txt", () => this.#text));
+  #toggle = quietButton("Show all", () => this.#turn());
+  #controls = element("div", { className: "fold" }, this.#toggle, saveButton("text.txt", () => this.#text));
   root = element("div", { className: "folded" }, this.#box);
   #text = "";
   #drawn = "";
@@ -102,7 +102,7 @@ const betweenCharacters = (text, index) => ((text.codePointAt(index - 1) ?? 0) >
 
 /** @template Item */
 export class FoldedList {
-  #more = element("button", { type: "button", className: "quiet", ariaExpanded: "false", onclick: () => this.#extend() });
+  #more = Object.assign(quietButton("Show more", () => this.#extend()), { ariaExpanded: "false" });
   #gap = element("li", { className: "gap" }, this.#more);
   root = element("ol", { className: "list" });
   /** @type {Item[]} */

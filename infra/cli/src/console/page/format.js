@@ -59,6 +59,6 @@ export function size(bytes) {
 
 /** @param {number} seconds */
 export function duration(seconds) {
-  const [amount, unit] = seconds < 120 ? [seconds, "s"] : seconds < 7_200 ? [seconds / 60, "min"] : [seconds / 3_600, "h"];
-  return `${amount.toLocaleString("en", { maximumFractionDigits: amount < 1 ? 2 : 1 })} ${unit}`;
+  if (seconds < 120) return `${seconds.toFixed(seconds < 1 ? 2 : 1)} s`;
+  return seconds < 7_200 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3_600).toFixed(1)} h`;
 }

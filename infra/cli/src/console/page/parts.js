@@ -39,7 +39,7 @@ export function partView(part, unseen = ACTING) {
 
   const bytes = Uint8Array.fromBase64(part.raw);
   const text = asText(bytes);
-  const save = saveButton("Save", withoutUnseen(part.filename || "file"), () => bytes);
+  const save = saveButton(withoutUnseen(part.filename || "file"), () => bytes);
   return labelled("File", part, text ? folded(text) : null, element("span", {}, size(bytes.length)), save);
 }
 

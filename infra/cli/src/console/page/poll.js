@@ -6,6 +6,8 @@ import { time } from "./format.js";
 import { secret } from "./secret.js";
 
 const RETRY_MS = 3_000;
+/** The server reports a silent gateway within 5 s. A longer wait is for a large read, or for the server. */
+const OVERDUE_MS = 10_000;
 
 /** @type {Map<Poll, string>} Why each poll that is failing failed. */
 const failures = new Map();
@@ -56,6 +58,10 @@ export class Poll {
 
   /** @param {AbortSignal} unwanted */
   async #attempt(unwanted) {
+    const overdue = setTimeout(() => {
+      failures.set(this, "The console has not answered yet.");
+      showStaleness();
+    }, OVERDUE_MS);
     try {
       const pauseMs = await this.#read(unwanted);
       this.readAt = Date.now();
@@ -70,6 +76,8 @@ export class Poll {
       if (!(error instanceof Outage || error instanceof Refusal)) reportError(error);
       failures.set(this, error instanceof Error ? error.message : String(error));
       return RETRY_MS;
+    } finally {
+      clearTimeout(overdue);
     }
   }
 }
@@ -77,12 +85,19 @@ export class Poll {
 /** @param {string} event */
 const next = (event) => new Promise((resolve) => document.addEventListener(event, resolve, { once: true }));
 
+/**
+ * Words such as "Nothing is waiting", which the style sheet hides while the page is stale.
+ * @param {string} words
+ */
+export const claim = (words) => element("span", { className: "claim" }, words);
+
 function showStaleness() {
-  // The style sheet hides claims such as "Nothing is waiting" under this class.
   document.body.classList.toggle("stale", failures.size > 0);
   const [why] = failures.values();
   if (!why) return setContent(byId("stale"));
   const reads = [...failures.keys()].flatMap(({ readAt }) => readAt ?? []);
-  const headline = reads.length ? ["What you see is stale since ", time(Math.min(...reads)), "."] : ["This could not be read."];
-  setContent(byId("stale"), element("strong", {}, ...headline), " Trying again. ", element("span", {}, why));
+  const headline = reads.length
+    ? ["What you see is stale since ", time(Math.min(...reads)), "."]
+    : ["This could not be read."];
+  setContent(byId("stale"), element("strong", {}, ...headline), ` ${why} `, "The page keeps trying.");
 }

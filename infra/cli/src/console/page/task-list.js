@@ -8,7 +8,7 @@ import { Refusal, get, queryString } from "./api.js";
 import { arrange, byId, element, field, find, fromTemplate, setContent } from "./dom.js";
 import { badge, name, route, time } from "./format.js";
 import { fill, showPager, useAsFilters } from "./forms.js";
-import { Poll } from "./poll.js";
+import { Poll, claim } from "./poll.js";
 
 const POLL_MS = 5_000;
 const UUID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/i;
@@ -76,7 +76,7 @@ async function read(unwanted) {
   const { tasks, next } = await get(["tasks"], wanted, unwanted);
   draw(tasks, next);
   const none = next ? "None on this page." : queryString(wanted) ? "No task matches." : "No tasks yet.";
-  setContent(hint, !tasks.length && element("span", { className: "claim" }, none));
+  setContent(hint, !tasks.length && claim(none));
   return POLL_MS;
 }
 
@@ -103,12 +103,15 @@ function showLinks() {
   const stop = list.querySelector("a:focus") ?? lastOpenedRow() ?? list.querySelector("a");
   for (const [id, row] of rows) {
     const link = find("a", HTMLAnchorElement, row);
-    Object.assign(link, { href: taskHref(id), ariaCurrent: String(id === place.task), tabIndex: link === stop ? 0 : -1 });
+    link.href = taskHref(id);
+    link.ariaCurrent = String(id === place.task);
+    link.tabIndex = link === stop ? 0 : -1;
   }
   find("#to-new-task", HTMLAnchorElement).href = taskHref("new");
   showPager(byId("task-pager"), olderPage);
   const all = element("a", { href: href({ task: place.task }) }, "Show all tasks");
-  setContent(byId("context-filter"), ...(place.context ? [element("span", {}, "Context ", name(place.context)), all] : []));
+  const context = place.context && element("span", {}, "Context ", name(place.context));
+  setContent(byId("context-filter"), context, context && all);
 }
 
 /** @param {KeyboardEvent} event */
@@ -127,8 +130,8 @@ async function lookUp() {
   const id = find("input", HTMLInputElement, lookup).value.trim();
   const task = UUID.test(id) ? await get(["tasks", id]).catch(noneIfRefused) : undefined;
   if (!task) {
-    const { tasks, next } = await get(["tasks"], { context: id, limit: "1" });
-    if (!tasks.length && !next) throw new Refusal("No task or context has this id. It may have expired.");
+    const page = await get(["tasks"], { context: id, limit: "1" }).catch(noneIfRefused);
+    if (!page?.tasks.length && !page?.next) throw new Refusal("No task or context has this id. It may have expired.");
   }
   lookup.reset();
   go(task ? taskHref(task.id) : href({ context: id }));

@@ -13,7 +13,7 @@ import { overview } from "./overview.js";
 import { partList } from "./parts.js";
 import { Poll } from "./poll.js";
 import { SendForm } from "./send.js";
-import { DECEIVING } from "./unseen.js";
+import { ACTING, DECEIVING } from "./unseen.js";
 
 const RUNNING_POLL_MS = 1_000;
 const PAUSED_POLL_MS = 3_000;
@@ -31,7 +31,8 @@ export class TaskView {
   #task;
   /** @type {TaskEvent[]} All but the output. */
   #events = [];
-  #timeline = new FoldedList(FIRST_EVENTS, (/** @type {TaskEvent} */ event) => eventView(event, this.#task?.created), LAST_EVENTS);
+  /** @type {FoldedList<TaskEvent>} */
+  #timeline = new FoldedList(FIRST_EVENTS, (event) => eventView(event, this.#task?.created), LAST_EVENTS);
   #output = new Output();
   #onChange;
 
@@ -96,7 +97,8 @@ export class TaskView {
     setContent(this.#field("hint"));
     this.#field("body").hidden = false;
     setContent(this.#field("route"), route(task));
-    setContent(this.#field("state"), badge(task.state), task.cancelRequested && !isFinished && badge("cancel requested"));
+    const isCanceling = task.cancelRequested && !isFinished;
+    setContent(this.#field("state"), badge(task.state), isCanceling && badge("cancel requested"));
     this.#field("cancel").hidden = isFinished;
     this.#field("awaits-approval").hidden = task.waitsFor !== "approval";
     setContent(this.#field("no-output"), this.#output.isEmpty && (isFinished ? "This task gave none." : "None yet."));
@@ -160,11 +162,14 @@ function whyNoReply({ peer, subject }) {
 
 /** @type {(event: TaskEvent, taskCreated?: string) => HTMLElement} */
 function eventView({ at, kind, text, parts, state, cause }, taskCreated) {
-  const words = parts ? partList(parts) : !state && text && new FoldedText(text, kind === "approval" ? DECEIVING : undefined).root;
+  const unseen = kind === "approval" ? DECEIVING : ACTING;
+  const label = state ? badge(state) : element("span", { className: "kind" }, kind);
+  // A status without parts has only its state for a text.
+  const words = parts ? partList(parts) : !state && text && new FoldedText(text, unseen).root;
   const view = element(
     "div",
     { className: "event" },
-    element("div", { className: "when" }, time(at, taskCreated), state ? badge(state) : element("span", { className: "kind" }, kind)),
+    element("div", { className: "when" }, time(at, taskCreated), label),
     element("div", { className: "what" }, words, cause && causeView(cause)),
   );
   view.dataset.kind = kind;

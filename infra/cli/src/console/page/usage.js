@@ -7,7 +7,7 @@
 import { here } from "./address.js";
 import { get, queryString } from "./api.js";
 import { barChart } from "./chart.js";
-import { byId, element, find, setContent, table } from "./dom.js";
+import { byId, definition, element, find, setContent, table } from "./dom.js";
 import { duration, number } from "./format.js";
 import { fill, useAsFilters } from "./forms.js";
 import { Poll } from "./poll.js";
@@ -115,8 +115,7 @@ function drawTotals(sum) {
     "Run time": duration(sum.runSeconds),
     Tokens: tokens(sum, "totalTokens"),
   };
-  const views = Object.entries(totals).map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value)));
-  setContent(byId("usage-totals"), ...views);
+  setContent(byId("usage-totals"), ...Object.entries(totals).map(([name, value]) => definition(name, value)));
 }
 
 /** @type {(rows: UsageRow[], measure: typeof MEASURES[string]) => void} */
@@ -146,7 +145,8 @@ function drawTable(rows, by) {
   const groups = [...Map.groupBy(rows, (row) => row[by])].map(([key, group]) => ({ key, ...sumOf(group) }));
   groups.sort((a, b) => (by === "day" ? b.key.localeCompare(a.key) : b.tasks - a.tasks));
   const first = { day: "Day", peer: "Peer", agent: "Agent" }[by];
-  const headings = [first, "Tasks", "Completed", "Failed", "Canceled", "Rejected", "Run time", "Tokens in", "Tokens out", "Tokens"];
+  const states = ["Completed", "Failed", "Canceled", "Rejected"];
+  const headings = [first, "Tasks", ...states, "Run time", "Tokens in", "Tokens out", "Tokens"];
   const cells = groups.map((sum) => [
     sum.key,
     number(sum.tasks),
