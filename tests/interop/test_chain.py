@@ -18,6 +18,7 @@ from clients.plain import (
 )
 from harness.gateway import answer, gateway
 from harness.process import TOOLS, eventually, free_port, is_listening, running
+from harness.scripted_model import tokens_of
 
 UNSUPPORTED = -32004
 LINK_TOKEN = "between-the-two-gateways-0123456789"
@@ -98,6 +99,10 @@ def test_the_first_gateways_operator_decides(front, back, hermes_server, verdict
     assert folder.exists() == (verdict == "deny")
     (record,) = back.cli("tasks", "show", there["taskId"])["approvals"]
     assert (record["outcome"], record["decidedBy"]) == (outcome, "peer front")
+    # A2A has no word for tokens, so only the gateway beside the agent knows them.
+    assert back.model_tokens({"id": there["taskId"]}) == tokens_of(2)
+    (used,) = front.cli("usage", "--by", "agent", "--agent", "relay")
+    assert (used["totalTokens"], used["tasksWithUnknownTokens"]) == (None, used["tasks"])
 
 
 def test_a_peer_granted_at_the_first_gateway_decides(front, hermes_server):

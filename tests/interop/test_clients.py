@@ -11,6 +11,7 @@ from clients.official import CLIENTS, official_client
 from clients.plain import artifact_updates, state, streamed_answer, until_output
 from harness.gateway import answer, gateway
 from harness.process import eventually
+from harness.scripted_model import tokens_of
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +66,12 @@ def test_a_send_finds_the_card_under_the_stage_and_returns_the_answer(front, cli
     task = client.task("send", text="[[tokens=2]]")
     assert (state(task), answer(task)) == ("COMPLETED", "t0 t1 ")
     assert client.task("get", id=task["id"]) == task
+
+
+def test_a_model_that_counts_only_when_asked_tells_each_tasks_tokens(front):
+    first = front.send("buyer", "Hello")
+    cut_short = front.send("buyer", "[[finish=length]]", contextId=first["contextId"])
+    assert [front.model_tokens(it) for it in (first, cut_short)] == [tokens_of(1)] * 2
 
 
 def test_a_task_that_is_not_waited_for_can_be_polled(client, model):

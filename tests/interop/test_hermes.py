@@ -20,6 +20,7 @@ from clients.plain import (
 from harness.gateway import answer, gateway
 from harness.hermes import KEY, hermes
 from harness.process import eventually
+from harness.scripted_model import tokens_of
 
 UNSUPPORTED, INVALID_PARAMS = -32004, -32602
 
@@ -114,6 +115,13 @@ def test_talk_before_a_tool_call_is_not_part_of_the_answer(front):
     assert answer(task).startswith('tool said: {"output": "hi"')
 
 
+def test_each_task_of_a_context_has_the_tokens_of_its_own_model_calls(front, model):
+    first = front.send("guest", "[[tool=safe name=counted]]")
+    second = front.send("guest", "[[name=counted]]", contextId=first["contextId"])
+    assert len(model_calls(model, "counted")) == 3
+    assert [front.model_tokens(it) for it in (first, second)] == [tokens_of(2), tokens_of(1)]
+
+
 def test_the_operator_approves_a_command_that_the_peer_never_sees(front, hermes_server):
     folder = hermes_server.removable("approved")
     events = stream(front, "guest", "[[tool=rm name=approved show=0]]")
@@ -135,8 +143,9 @@ def test_the_operator_approves_a_command_that_the_peer_never_sees(front, hermes_
     assert "rm -rf" not in json.dumps([notice, paused, seen])
     (record,) = approvals(front, task)
     assert record["outcome"] == "approved"
-    assert record["decidedBy"].startswith("operator")
+    assert record["decidedBy"] == "operator arn:aws:iam::000000000000:user/test"
     assert record["decidedAt"] >= record["askedAt"]
+    assert front.model_tokens(task) == tokens_of(2)
 
 
 def test_the_operator_denies_a_command(front, hermes_server):
@@ -233,6 +242,8 @@ def test_a_cancel_kills_a_running_command(front, hermes_server):
     assert shell.exists()
     assert state(front.rpc("guest", "CancelTask", {"id": task["id"]})["result"]) == "CANCELED"
     eventually(lambda: not shell.exists(), "the shell to end")
+    # The model was called once, but Hermes tells the tokens only of a run that completes.
+    assert front.model_tokens(task) is None
 
 
 def test_a_cancel_at_an_approval_runs_nothing_and_frees_the_context(front, hermes_server):
@@ -302,6 +313,7 @@ def test_a_run_outlives_three_workers_and_completes_once(short_lived, model):
     states = [state(event["statusUpdate"]) for event in seen if "statusUpdate" in event]
     assert [it for it in states if it != "WORKING"] == ["COMPLETED"]
     assert len(model_calls(model, "long")) == 1
+    assert short_lived.model_tokens(seen[0]["task"]) == tokens_of(1)
 
 
 def test_approvals_survive_hand_overs(short_lived, hermes_server, model):
@@ -320,6 +332,7 @@ def test_approvals_survive_hand_overs(short_lived, hermes_server, model):
     assert (first.exists(), second.exists()) == (False, True)
     assert outcomes(short_lived, task) == ["approved", "denied"]
     assert len(model_calls(model, "handed")) == 3
+    assert short_lived.model_tokens(task) == tokens_of(3)
 
 
 def test_doctor_reaches_hermes(front):

@@ -19,6 +19,8 @@ def handler(event, context):
         raise RuntimeError("the password is hunter2")
     if event["text"] == "nothing":
         return {}
+    if event["text"] == "count":
+        return {"question": "More?", "usage": {"input_tokens": 7, "output_tokens": 2}}
     if event["text"] == "hold":
         (folder / "started").touch()
         while not (folder / "released").exists():
@@ -115,6 +117,14 @@ def test_a_context_has_its_own_session_and_history(odd):
     assert first["session"] == second["session"] != other["session"]
     assert second["history"][0] == {"role": "user", "content": "one"}
     assert other["history"] == []
+
+
+def test_the_tokens_of_a_tasks_invocations_add_up(odd):
+    task = odd.send("buyer", "count")
+    for text in ["count", "enough"]:
+        task = odd.send("buyer", text, taskId=task["id"])
+    assert state(task) == "COMPLETED"
+    assert odd.model_tokens(task) == {"input": 14, "output": 4, "total": 18}
 
 
 @pytest.mark.parametrize("text", ["raise", "nothing"])

@@ -22,7 +22,7 @@ from clients.plain import (
 from harness.gateway import answer, gateway
 from harness.openclaw import CHANNEL_TOKEN, OUTBOUND_TOKEN, OWNER_TOKEN, openclaw
 from harness.process import BIN, environment, eventually, serving
-from harness.scripted_model import plan, scripted_model, text_of
+from harness.scripted_model import plan, scripted_model, text_of, tokens_of
 
 pytestmark = pytest.mark.slow
 
@@ -139,6 +139,25 @@ def test_a_session_remembers_its_own_turns_only(gw, model):
     assert "quince" not in ask(gw, model, "seller", "which word?", contextId="deal")
     assert "quince" not in ask(gw, model, "buyer", "which word?", contextId="DEAL")
     assert "quince" in ask(gw, model, "buyer", "which word?", contextId="deal")
+
+
+def test_each_task_of_a_session_has_the_tokens_of_its_own_model_calls(gw, model):
+    for script, calls in [("", 1), ("tool=safe", 2), ("", 1)]:
+        before = len(model.log())
+        task = gw.send("buyer", f"[[{script}]]", contextId="counted")
+
+        assert (state(task), len(model.log()) - before) == ("COMPLETED", calls)
+        assert gw.model_tokens(task) == tokens_of(calls)
+
+
+def test_the_tokens_of_an_answer_that_was_cut_short_are_counted(gw):
+    assert gw.model_tokens(gw.send("buyer", "[[finish=length]]")) == tokens_of(1)
+
+
+def test_the_tokens_behind_openclaws_channel_are_unknown(gw):
+    task = gw.send("buyer", "hello", contextId="to-channel")
+
+    assert (state(task), gw.model_tokens(task)) == ("COMPLETED", None)
 
 
 def test_an_image_and_a_text_file_reach_the_model(gw, model):

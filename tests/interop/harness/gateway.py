@@ -74,6 +74,10 @@ class Gateway:
 
         return eventually(reached, f"the task to be {state}")
 
+    def model_tokens(self, task: Any) -> Any:
+        """What the operator is shown that a task has used, or None if that is unknown."""
+        return self.cli("tasks", "show", task["id"]).get("tokens")
+
     def host(self, what: str, body: Any = None) -> Any:
         """Reads one of the test host's records, or with a `body` gives it an order."""
         method = "GET" if body is None else "POST"

@@ -1,4 +1,4 @@
-"""The real `langgraph dev` server, serving langgraph_graph.py and langgraph_agents.py."""
+"""The real `langgraph dev` server, serving the graphs of the langgraph_*.py beside this file."""
 
 import json
 import shutil
@@ -33,6 +33,7 @@ AGENTS = [
     "tally",
     "tools",
 ]
+ON_OPENAI = ["asked", "unasked", "unstreamed", "inner", "unheard"]
 
 
 @dataclass
@@ -80,19 +81,24 @@ class LangGraph:
 
 
 @contextmanager
-def langgraph(folder: Path, jobs: int = 10) -> Iterator[LangGraph]:
+def langgraph(folder: Path, jobs: int = 10, model_url: str | None = None) -> Iterator[LangGraph]:
+    """With a `model_url`, it serves the graphs `ON_OPENAI` in place of the others."""
     # Copies, since the server puts a graph's folder on its path, where this file would hide
     # the langgraph package.
-    for name in ("graph", "agents"):
+    for name in ("graph", "agents", "metered"):
         shutil.copy(Path(__file__).with_name(f"langgraph_{name}.py"), folder / f"{name}.py")
     for name in ("effects", "released"):
         (folder / name).touch()
     graphs = {"agent": "./graph.py:graph"} | {name: f"./agents.py:{name}" for name in AGENTS}
+    variables = OFFLINE
+    if model_url:
+        graphs = {name: f"./metered.py:{name}" for name in ON_OPENAI}
+        variables = OFFLINE | {"MODEL_URL": model_url}
     (folder / "langgraph.json").write_text(json.dumps({"dependencies": ["."], "graphs": graphs}))
     port, log = free_port(), folder / "langgraph.log"
     options = f"--no-browser --no-reload --host 127.0.0.1 --port {port} --n-jobs-per-worker {jobs}"
     command: list[str | Path] = [TOOLS / "langgraph/bin/langgraph", "dev", *options.split()]
-    with running(command, log, OFFLINE, cwd=folder) as server:
+    with running(command, log, variables, cwd=folder) as server:
         eventually(lambda: is_listening(port) or server.poll() is not None, "LangGraph")
         assert server.poll() is None, log.read_text()
         url = f"http://127.0.0.1:{port}"

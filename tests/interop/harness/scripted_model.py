@@ -22,6 +22,8 @@ The last [[key=value ...]] block of the newest user message steers the reply:
     name=NAME    see above
     pre=1        say "Let me check." before the tool call
     show=N       how many characters of the tool's result to repeat (default 160)
+
+Every call uses the same tokens. As with OpenAI, a stream tells them only if the request asks.
 """
 
 import json
@@ -42,6 +44,12 @@ Json = dict[str, Any]
 USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
 COMPLETION = {"id": "c1", "created": 1, "model": "scripted"}
 SYSTEM_ROLES = ("system", "developer")
+
+
+def tokens_of(calls: int) -> Json:
+    """What a task's `tokens` are after that many calls."""
+    counts = (calls * count for count in USAGE.values())
+    return dict(zip(["input", "output", "total"], counts, strict=True))
 
 
 @dataclass
@@ -155,7 +163,7 @@ class Handler(BaseHTTPRequestHandler):
             if status := reply.directives.get("fail"):
                 self.refuse(int(status), f"scripted failure {status}")
             elif body.get("stream"):
-                self.send_stream(reply)
+                self.send_stream(reply, (body.get("stream_options") or {}).get("include_usage"))
             else:
                 self.send_whole(reply)
         except OSError:
@@ -171,7 +179,7 @@ class Handler(BaseHTTPRequestHandler):
         whole = {"object": "chat.completion", "usage": USAGE, "choices": [choice]}
         self.send_json(200, COMPLETION | whole)
 
-    def send_stream(self, reply: Reply) -> None:
+    def send_stream(self, reply: Reply, includes_usage: bool | None) -> None:
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
@@ -190,14 +198,17 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(reply.seconds("delay"))
         if reply.call:
             self.send_delta({"tool_calls": [reply.call]})
-        self.send_delta({}, reply.finish, usage=USAGE)
+        self.send_delta({}, reply.finish)
+        if includes_usage:
+            self.send_chunk(choices=[], usage=USAGE)
         self.send_event("[DONE]")
         self.wfile.write(b"0\r\n\r\n")
 
-    def send_delta(self, delta: Json, finish: str | None = None, **extra: Any) -> None:
-        choice = {"index": 0, "delta": delta, "finish_reason": finish}
-        chunk = {"object": "chat.completion.chunk", "choices": [choice], **extra}
-        self.send_event(json.dumps(COMPLETION | chunk))
+    def send_delta(self, delta: Json, finish: str | None = None) -> None:
+        self.send_chunk(choices=[{"index": 0, "delta": delta, "finish_reason": finish}])
+
+    def send_chunk(self, **fields: Any) -> None:
+        self.send_event(json.dumps(COMPLETION | {"object": "chat.completion.chunk"} | fields))
 
     def send_event(self, data: str) -> None:
         event = f"data: {data}\n\n".encode()
