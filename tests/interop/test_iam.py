@@ -15,6 +15,7 @@ from typing import NamedTuple
 import httpx
 import pytest
 
+from harness.chat import chat_server
 from harness.gateway import answer, gateway
 from harness.ministack import ROTATION_STEPS, client, invoke, rotation_step
 from harness.process import ROOT, TOOLS, eventually
@@ -42,6 +43,15 @@ MADE_BY_AWS = {
 # A task of format 1 reads its line as it leaves it, and so does an old function during a deploy.
 FORMAT_1_LINES = [(["dynamodb:GetItem"], "context/*"), (["dynamodb:GetItem"], "agent/*")]
 TABLE = arn("dynamodb", "table/test")
+# The example, which also asks for an approval that is too large for one record of the audit.
+HANDLER = """
+import handler as example
+
+def handler(event, context):
+    if event["text"] == "Ask":
+        return {"approval": "large " * 2000}
+    return example.handler(event, context)
+"""
 
 
 class Need(NamedTuple):
@@ -133,7 +143,8 @@ class Outside(BaseHTTPRequestHandler):
         media_type, body = "application/json", "{}"
         if self.path == "/v1/chat/completions":
             self.server.released.wait(120)
-            chunk = {"choices": [{"delta": {"content": "Hello"}, "finish_reason": "stop"}]}
+            choice = {"delta": {"content": "Hello"}, "finish_reason": "stop"}
+            chunk = {"choices": [choice], "usage": {"total_tokens": 15}}
             media_type, body = "text/event-stream", f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
         elif self.path == "/a2a":
             if "taskId" in request["params"].get("message", {}):
@@ -168,7 +179,7 @@ class Outside(BaseHTTPRequestHandler):
         pass
 
 
-def config(origin, provider):
+def config(origin, provider, chat):
     model = {"url": f"{origin}/v1", "model": "m", "apiKey": "key", "maxConcurrentRuns": 1}
     return {
         "rateLimitPerMinute": 100_000,
@@ -185,12 +196,18 @@ def config(origin, provider):
         "peers": {
             "buyer": {"webhooks": [origin]},
             "manual": {},
+            "few": {"maxTasksPerDay": 1},
+            "terse": {"maxTokensPerDay": 15},
             "company": provider.peer("buyer"),
             "partner": {"inbound": False, "url": f"{origin}/a2a", "outboundToken": "o" * 20},
         },
+        "approvers": {"ada": chat.approver("ada", "relay", "quotes")},
         "bindings": [
-            {"peer": f"buyer:{context}", "agent": context.split("-")[0]}
-            for context in ["model-1", "model-2", "relay", "polled", "quotes"]
+            {"peer": "terse", "agent": "model"},
+            *(
+                {"peer": f"buyer:{context}", "agent": context.split("-")[0]}
+                for context in ["model-1", "model-2", "relay", "polled", "quotes"]
+            ),
         ],
     }
 
@@ -224,12 +241,29 @@ def use_queues_history_and_push(host, outside, origin):
     assert "result" in host.rpc("buyer", "DeleteTaskPushNotificationConfig", hook)
 
 
-def use_approval(host):
+def use_approval(host, chat):
     task = host.send("buyer", "Go", wait=False, contextId="relay")
     eventually(lambda: host.host("notices"), "the operator's notice")
-    (approval,) = eventually(lambda: host.cli("approvals", "list"), "the approval")
-    host.cli("approvals", "approve", approval["approvalId"])
+    link = chat.link("ada", task)
+    assert "May I?" in httpx.get(link, timeout=60).text
+    assert httpx.get(link[:-1], timeout=60).status_code == 404
+    assert httpx.post(link, data={"decision": "approve"}, timeout=60).status_code == 200
     host.task("buyer", task["id"], "COMPLETED")
+
+
+def use_approval_that_ends_with_its_task(host, chat):
+    """No run is alive, so ingress ends the task itself, and writes its record and its usage."""
+    task = host.send("buyer", "Ask", wait=False, contextId="quotes")
+    chat.notice("ada", task)
+    host.rpc("buyer", "CancelTask", {"id": task["id"]})
+    host.task("buyer", task["id"], "CANCELED")
+
+
+def use_budgets(host):
+    for peer, budget in [("few", "maxTasksPerDay"), ("terse", "maxTokensPerDay")]:
+        assert answer(host.send(peer, "Hello")) == "Hello"
+        message = {"messageId": "refused", "role": "ROLE_USER", "parts": [{"text": "Again"}]}
+        assert budget in json.dumps(host.rpc(peer, "SendMessage", {"message": message})["error"])
 
 
 def use_polls_and_an_agents_own_context(host, outside):
@@ -285,20 +319,27 @@ def needs(tmp_path_factory, provider):
     threading.Thread(target=outside.serve_forever, daemon=True).start()
     origin = f"http://127.0.0.1:{outside.server_port}"
     python, example = TOOLS / "lambda-python/bin/python", ROOT / "examples/lambda-agent"
-    function = f"quote-agent=env PYTHONPATH={example} {python} -m awslambdaric handler.handler"
-    options = ["--function", function, "--sweep-every", "3600"]
     folder = tmp_path_factory.mktemp("iam")
-    with outside, gateway(folder, config(origin, provider), *options) as host:
+    (folder / "asking.py").write_text(HANDLER)
+    command = f"env PYTHONPATH={example}:{folder} {python} -m awslambdaric asking.handler"
+    options = ["--function", f"quote-agent={command}", "--sweep-every", "3600"]
+    with (
+        outside,
+        chat_server() as chat,
+        gateway(folder, config(origin, provider, chat), *options) as host,
+    ):
         host.tokens["company"] = provider.token("buyer")
         assert answer(host.send("company", "With a JWT")) == "With a JWT"
         use_card_and_stream(host)
         use_queues_history_and_push(host, outside, origin)
-        use_approval(host)
+        use_approval(host, chat)
+        use_approval_that_ends_with_its_task(host, chat)
+        use_budgets(host)
         use_polls_and_an_agents_own_context(host, outside)
         assert answer(host.send("buyer", "2 nuts", contextId="quotes"))
         use_sweeper(host)
         use_secrets(host)
-        use_large_content_and_a_changed_agent(host, outside, config(origin, provider))
+        use_large_content_and_a_changed_agent(host, outside, config(origin, provider, chat))
         record = host.host("calls")
         outside.shutdown()
     return {
@@ -350,10 +391,42 @@ def test_each_function_is_kept_from_what_is_not_its_own(needs):
         "test-sweeper": [*keys, token, task],
         "test-rotate-token": [*keys, task],
     }
-    assert len(keys) == 4, "two backends' keys, an outbound token and its copy"
+    assert len(keys) == 5, "two backends' keys, an outbound token, its copy and an approver's URL"
     for function, own in forbidden.items():
         for need in [*own, *no_functions, read_secret("test-2/default/peers/buyer")]:
             assert not is_allowed(function, need), (function, need)
+
+
+@pytest.mark.parametrize(
+    ("function", "action", "key"),
+    [
+        ("test-ingress", "PutItem", "audit/default"),
+        ("test-ingress", "PutItem", "audit/default/*"),
+        ("test-worker", "PutItem", "audit/default"),
+        ("test-rotate-token", "PutItem", "audit/default"),
+        ("test-ingress", "PutItem", "usage/default/*"),
+        ("test-worker", "PutItem", "usage/default/*"),
+        ("test-ingress", "Query", "usage/default/*"),
+        ("test-ingress", "UpdateItem", "rate/default/few*"),
+    ],
+)
+def test_the_audit_usage_and_budgets_are_among_the_calls(needs, function, action, key):
+    keys = [it for need in needs[function] if need.action.endswith(action) for it in need.keys]
+    assert any(fnmatchcase(it, key) for it in keys)
+
+
+@pytest.mark.parametrize("function", ROLES)
+def test_a_function_can_at_most_add_to_the_audit(function):
+    # An action with a wildcard is in this set too, and fails the test.
+    on_the_audit = {
+        action
+        for grant in grants(function)
+        for action in grant.actions
+        for key in ["audit/default", "audit/default/piece"]
+        if action.startswith(("dynamodb:", "*")) and grant.allows(Need(action, TABLE, (key,)))
+    }
+    records = function in {"test-ingress", "test-worker", "test-rotate-token"}
+    assert on_the_audit == ({"dynamodb:PutItem"} if records else set())
 
 
 def test_by_default_the_worker_invokes_only_itself():

@@ -120,6 +120,23 @@ def test_a_ca_bundle_is_set_only_when_given(name):
     assert function["Layers"] == [layer]
 
 
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_only_the_functions_that_make_spans_are_told_of_a_receiver(name):
+    def otel_variables(**parameters):
+        variables = Stack(parameters).properties(name)["Environment"]["Variables"]
+        return {key: value for key, value in variables.items() if key.startswith("OTEL_")}
+
+    url, headers = "https://otlp.example.com", "api-key=KEY"
+    both = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_OTLP_HEADERS": headers}
+    expected = both if name in {"Ingress", "Worker"} else {}
+    assert otel_variables(OtlpEndpoint=url, OtlpHeaders=headers) == expected
+    assert otel_variables() == otel_variables(OtlpHeaders=headers) == {}
+
+
+def test_the_receivers_headers_are_not_shown_with_the_stacks_parameters():
+    assert translated()["Parameters"]["OtlpHeaders"]["NoEcho"] is True
+
+
 def test_alarms_watch_metrics_that_the_functions_report():
     source = (ROOT / "shared/aws/src/metrics.rs").read_text()
     reported = set(re.findall(r'=> \("(\w+)"', source))
