@@ -7,7 +7,7 @@ PYTEST := $(OFFLINE) .tools/runner/bin/pytest
 NEEDS_REGISTRY := tests/interop/test_install.py
 QUICK_TOOLS := runner a2a03 a2a0310 a2a030 agent-framework a2a-js oidc hermes sam lambda-python
 SLOW_TOOLS := ministack awscli cargo-lambda langgraph openclaw browser adk strands crewai litellm \
-  agentcore agentcore-v1
+  agentcore agentcore-v1 otel otel-tui
 PORT ?= 8787
 SEEDS ?= 10000
 # The end-to-end tests mostly wait, so even two cores can run more than two.
