@@ -189,7 +189,7 @@ def test_the_console_works_on_a_database(hosted):
         url, secret = json.loads(printed + "}")["url"].split("#")
         with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {secret}"}) as http:
             assert http.get("api/overview").json()["url"] == hosted.url
-            assert [it["id"] for it in http.get("api/tasks").json()] == [task["id"]]
+            assert [it["id"] for it in http.get("api/tasks").json()["tasks"]] == [task["id"]]
 
 
 @pytest.mark.slow
