@@ -18,6 +18,7 @@ from .report import Section, Target, verdicts
 from .sections import (
     breadth,
     cold,
+    company,
     cost,
     cpu,
     delay,
@@ -44,6 +45,7 @@ SECTIONS: dict[str, tuple[str, Callable[[Lab], Section]]] = {
     "operator": ("Commands and console", breadth.operator),
     "growth": ("Growth", growth.measure),
     "identity": ("JWTs beside static tokens", identity.measure),
+    "company": ("Budgets, traces, usage and the audit", company.measure),
     "serve-rates": ("`serve`: tasks a second", serve.rates),
     "serve-streams": ("`serve`: open streams", serve.streams),
     "serve-stored": ("`serve`: reads of many stored tasks", serve.stored),

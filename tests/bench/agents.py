@@ -62,7 +62,13 @@ class Handler(BaseHTTPRequestHandler):
         return run
 
     def do_POST(self) -> None:
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        raw = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path == "/v1/traces":
+            self.send_response(200)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return
+        body = json.loads(raw)
         match self.path.partition("?")[0].split("/")[1:]:
             case ["openai", *_]:
                 self.openai(Script.named_in(body["messages"][-1]["content"]))
@@ -101,7 +107,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def openai(self, script: Script) -> None:
         token = {"choices": [{"delta": {"content": script.token}}]}
-        stop = {"choices": [{"delta": {}, "finish_reason": "stop"}]}
+        usage = {"prompt_tokens": 1200, "completion_tokens": script.tokens}
+        stop = {"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": usage}
         self.stream(script, frame(token), frame(stop) + b"data: [DONE]\n\n")
 
     def hermes(self, script: Script) -> None:

@@ -53,16 +53,19 @@ class Site:
     agent: str
     children: ExitStack
 
-    def gateway(self, change: Callable[[Any], Any] = dict) -> SelfHosted:
+    def config(self) -> dict[str, Any]:
         """Its limits are high, but on, so that counting costs what it always does."""
-        gateway = SelfHosted.on(self.database.create("gateway"), self.folder)
         agents = {
             "model": {"backend": "openai", "url": f"{self.agent}/openai", "model": "m"},
             "a2a": {"backend": "a2a", "url": f"{self.agent}/a2a"},
         }
         limits = {"rateLimitPerMinute": 10**7, "maxOpenWaits": 10_000, "maxActiveTasks": 100_000}
         peers = {"bench": {"agents": ["a2a"]}}
-        gateway.apply(change({"agents": agents, "defaultAgent": "model", "peers": peers} | limits))
+        return {"agents": agents, "defaultAgent": "model", "peers": peers} | limits
+
+    def gateway(self, change: Callable[[Any], Any] = dict) -> SelfHosted:
+        gateway = SelfHosted.on(self.database.create("gateway"), self.folder)
+        gateway.apply(change(self.config()))
         return gateway
 
     def start(self, name: str, command: list[str | Path], variables: dict[str, str]) -> str:

@@ -100,11 +100,13 @@ class Lab:
         aws_delay_ms: int = 0,
         config: dict[str, Any] | None = None,
         as_deployed: bool = False,
+        traced: bool = False,
     ) -> Iterator[Stack]:
         """`as_deployed` adds DynamoDB's limit for a partition, and a sweep each minute."""
         # A sweep would land in some other action's sample; the cost section invokes its own.
         options = ["--partition-limit"] if as_deployed else ["--sweep-every", "3600"]
         options += ["--aws-delay-ms", str(aws_delay_ms)]
+        options += ["--otlp-endpoint", self.origin] if traced else []
         agent = python_function("lambda_agent.handler")
         options += ["--function", f"{agents.AGENT_FUNCTION}={agent}"]
         for name in ["cert", "key", "ca"]:

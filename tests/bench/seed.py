@@ -34,9 +34,19 @@ class Cloner:
             yield from json.loads(text.replace(str(status_at), str(status_at - age)))
 
     def fill_to(self, total: int) -> None:
-        clones = self.clones(total)
-        while batch := [{"PutRequest": {"Item": item}} for item in islice(clones, 25)]:
-            written = self.dynamodb.batch_write_item(RequestItems={self.table: batch})
-            if written.get("UnprocessedItems"):
-                raise RuntimeError("the table left items unwritten")
+        put_all(self.dynamodb, self.table, self.clones(total))
         self.count = total
+
+
+def put_all(dynamodb: Any, table: str, items: Iterator[Any]) -> None:
+    while batch := [{"PutRequest": {"Item": item}} for item in islice(items, 25)]:
+        if dynamodb.batch_write_item(RequestItems={table: batch}).get("UnprocessedItems"):
+            raise RuntimeError("the table left items unwritten")
+
+
+def copy_first(stack: Stack, prefix: str, numbers: range) -> None:
+    """Copies the first item whose partition starts with `prefix`, under new sort keys."""
+    dynamodb, table = stack.aws("dynamodb"), stack.gateway.stack
+    pages = dynamodb.get_paginator("scan").paginate(TableName=table)
+    item = next(it for page in pages for it in page["Items"] if it["pk"]["S"].startswith(prefix))
+    put_all(dynamodb, table, (item | {"sk": {"S": f"{item['sk']['S']}{n}"}} for n in numbers))

@@ -52,6 +52,12 @@ class Sample:
     calls: list[Any]
     invocations: list[Any]
 
+    @property
+    def cold_ms(self) -> float:
+        """How long its one cold invocation took."""
+        (cold,) = (it for it in self.invocations if it["cold"])
+        return float(cold["endUs"] - cold["startUs"]) / 1000
+
     def units(self, kind: str) -> float:
         return float(sum(call[f"{kind}Units"] for call in self.calls))
 

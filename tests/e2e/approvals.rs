@@ -41,13 +41,14 @@ async fn only_the_operator_decides_for_a_peer_without_the_grant() {
     assert!(notice.contains(id) && !notice.contains("rm -rf"), "{notice}");
 
     gateway.process.line_with("handing the task").await;
-    assert_eq!(gateway.json(&["approvals", "approve", id]).await["decidedBy"], "operator op");
+    let operator = gateway.operator().await;
+    assert_eq!(gateway.json(&["approvals", "approve", id]).await["decidedBy"], operator);
     assert!(
         gateway
             .run(&["approvals", "deny", id])
             .await
             .unwrap_err()
-            .contains("approved (decided by operator op)")
+            .contains(&format!("approved (decided by {operator})"))
     );
     assert_eq!(answer(&bob.settled(&task).await), "once");
     assert_eq!(

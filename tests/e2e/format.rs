@@ -33,9 +33,10 @@ impl Clock for Then {
 }
 
 /// Each fixture's name and format.
-const FIXTURES: [(&str, u64); 5] = [("1", 1), ("1-with-causes", 1), ("2", 2), ("3", 3), ("4", 4)];
+const FIXTURES: [(&str, u64); 6] =
+    [("1", 1), ("1-with-causes", 1), ("2", 2), ("3", 3), ("4", 4), ("5", 5)];
 /// The same for `serve`: each format, and the version of its tables.
-const POSTGRES_FIXTURES: [&str; 2] = ["3-postgres-1", "4-postgres-1"];
+const POSTGRES_FIXTURES: [&str; 3] = ["3-postgres-1", "4-postgres-1", "5-postgres-1"];
 
 fn fixture(name: &str) -> String {
     format!("{}/fixtures/format-{name}.json", env!("CARGO_MANIFEST_DIR"))
@@ -81,7 +82,9 @@ async fn record(name: &str) {
     config["agents"]["openai"]["maxConcurrentRuns"] = json!(1);
     gateway.apply("default", config).await;
     let company = record_company(&gateway).await;
-    let mut recording = json!({ "at": System.now().0, "tasks": tasks, "company": company });
+    let office = record_office(&gateway).await;
+    let mut recording =
+        json!({ "at": System.now().0, "tasks": tasks, "company": company, "office": office });
     match &gateway.servers {
         None => recording["items"] = json!(gateway.stored("").await),
         Some(servers) => {
@@ -147,6 +150,64 @@ async fn company_opens_whole(engine: &Engine, company: &Value) {
     assert!(
         matches!(*reply, operations::Reply::Tasks(list) if list.tasks[0].id == company["task"]["id"])
     );
+}
+
+/// A tenant with an approver, budgets, usage, an audit, a removed peer and an approval that waits.
+async fn record_office(gateway: &Gateway) -> Value {
+    let entry = |hook| json!({ "agents": ["lambda"], "notify": format!("{}/hook/{hook}", gateway.mock.url) });
+    let approvers = json!({ "lead": entry("lead"), "away": entry("dead") });
+    let mut config = json!({ "approvers": approvers, "auditDays": 30, "maxTasksPerDay": 3, "defaultAgent": "lambda" });
+    config["peers"] = gateway.usual()["peers"].take();
+    gateway.apply("office", config.clone()).await;
+    let traceparent = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01";
+    let link_for = async |peer: &str, request: String| {
+        let sender = gateway.peer_of("office", peer).with_header("traceparent", traceparent);
+        let task = sender
+            .submit("reply", json!({ "metadata": { "reply": { "approval": request } } }))
+            .await;
+        (crate::approvers::link(gateway, "lead", &task).await, task)
+    };
+    let (used, decided) = link_for("bob", "large ".repeat(1500)).await;
+    gateway
+        .http
+        .post(used)
+        .body("decision=deny&reason=no")
+        .send()
+        .await
+        .unwrap()
+        .error_for_status()
+        .unwrap();
+    gateway.peer_of("office", "bob").settled(&decided).await;
+    let (link, _) = link_for("ann", "May I?".to_owned()).await;
+    config["peers"].as_object_mut().unwrap().remove("bob");
+    gateway.apply("office", config).await;
+    let audit = gateway.json(&["--tenant", "office", "audit"]).await;
+    json!({ "link": link.split_once("/t/office").unwrap().1, "decided": decided["id"], "audit": audit })
+}
+
+async fn office_opens_whole(engine: &Engine, office: &Value) {
+    let (tenant, store, now) = (&"office".parse().unwrap(), &engine.store, engine.now());
+    let link = domain::approver::Link::in_path(office["link"].as_str().unwrap()).flatten().unwrap();
+    let linked = engine.open_link(tenant, &link).await.unwrap().unwrap();
+    assert!(linked.can_be_decided(engine) && linked.approval.request == "May I?");
+
+    let id = office["decided"].as_str().unwrap().parse().unwrap();
+    let decided = engine.load(&TaskKey { tenant: tenant.clone(), id }).await.unwrap().unwrap();
+    let (head, approval) = (&decided.head, &decided.approvals()[0]);
+    assert_eq!(approval.outcome_in_words(), "denied (decided by approver lead)");
+    assert_eq!(
+        (approval.reason.as_deref(), head.audit_days, head.started_at.is_some()),
+        (Some("no"), 30, true)
+    );
+    assert_eq!(store.peers.removed(tenant, now).await.unwrap(), std::slice::from_ref(&head.owner));
+
+    let days = (domain::usage::Day(0), domain::usage::Day::of(now));
+    let usage = store.usage.between(tenant, Some(&head.owner.peer), days, now).await.unwrap();
+    let used: Vec<_> = usage.values().map(|it| (it.completed, it.tokens.unwrap().total)).collect();
+    assert_eq!((used, head.tokens.unwrap().total), (vec![(1, 15)], 15));
+    let records = store.audit.list(tenant, &Default::default(), (None, 100), now).await.unwrap();
+    let records = records.iter().map(|(id, record)| merged(json!(record), json!({ "id": id })));
+    assert_eq!(Value::from_iter(records), office["audit"]);
 }
 
 /// A release of the same format that is rolled back must find the records as it wrote them.
@@ -224,7 +285,12 @@ async fn opens_whole(table: Arc<dyn Table>, recording: &Value) -> Engine {
         engine.fill(&mut opened, Need::Everything).await.unwrap();
         assert_eq!(opened.entries, log.entries);
     }
-    assert_eq!(store.listings.awaiting_approval().await.unwrap(), [logs[4].head.key()]);
+    let mut waiting = store.listings.awaiting_approval().await.unwrap();
+    waiting.retain(|it| it.tenant == tenant);
+    assert_eq!(waiting, [logs[4].head.key()]);
+    if let Some(office) = recording.get("office") {
+        office_opens_whole(&engine, office).await;
+    }
     if let Some(company) = recording.get("company") {
         company_opens_whole(&engine, company).await;
     }

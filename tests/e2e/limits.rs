@@ -78,11 +78,11 @@ async fn open_waits_are_limited_per_peer() {
 }
 
 #[tokio::test]
-async fn a_short_task_takes_at_most_twenty_write_units() {
+async fn a_short_task_takes_at_most_twenty_two_write_units() {
     let gateway = Gateway::with(json!({ "rateLimitPerMinute": 30 })).await;
     let ann = gateway.peer("ann");
     let mut task = Value::Null;
-    for (fields, expected) in [(json!({}), 17.0), (json!({ "contextId": "c" }), 20.0)] {
+    for (fields, expected) in [(json!({}), 19.0), (json!({ "contextId": "c" }), 22.0)] {
         let run = async {
             gateway.record("invocations").await;
             task = ann.submit("hello", fields).await;

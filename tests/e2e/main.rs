@@ -5,6 +5,8 @@
 
 mod agents;
 mod approvals;
+mod approvers;
+mod audit;
 mod cards;
 mod changes;
 mod cli;
@@ -25,6 +27,7 @@ mod limits;
 mod load;
 mod metrics;
 mod openai;
+mod operating;
 mod outbound;
 mod push;
 mod reads;
@@ -35,5 +38,7 @@ mod streams;
 mod support;
 mod tasks;
 mod tokens;
+mod traces;
 mod upgrade;
+mod usage;
 mod wire;

@@ -234,7 +234,7 @@ async fn the_operator_shapes_the_request() {
     assert_eq!((&*request.path, conversation(&server)), (path, json!(["2", "ok", "3"])));
     assert_eq!(
         request.body.as_object().unwrap().keys().collect::<Vec<_>>(),
-        ["max_tokens", "messages", "model", "stream"]
+        ["max_tokens", "messages", "model", "stream", "stream_options"]
     );
     assert!(!request.headers.contains_key("a2a-gateway-peer"));
     gateway.run(&["doctor"]).await.unwrap();

@@ -16,7 +16,7 @@ from harness.postgres import postgres
 from harness.process import eventually, free_port
 from harness.serve import SelfHosted
 from soak.agents import mock_agents
-from soak.checks import check, hook_states, lost_its_agent
+from soak.checks import check, check_usage, hook_states, lost_its_agent
 from soak.client import Client
 from soak.jobs import AGENTS, ENDED, PEERS, TOKEN_GAP, TOKEN_PEERS, Job, state_of
 from soak.operator import Operator, config, first_setup
@@ -139,6 +139,11 @@ def soak(client, operator, agents, dice, trouble):
         f"{lost} tasks lost their agent; runs by server: {dict(runs)}"
     )
     assert agents.broken == []
+    usage = operator.stack.cli("usage", "--by", "peer,agent")
+    check_usage(usage, accepted)
+    counted = {key: sum(row[key] for row in usage) for key in ["tasks", "totalTokens"]}
+    used = sum(1 + job.tokens for job in accepted if job.views[-1][0] == "COMPLETED")
+    print(f"usage: {counted}, for {len(accepted)} tasks whose completed runs used {used}")
     for job in jobs:
         try:
             check(job, operator)

@@ -55,7 +55,7 @@ async fn complete(
     let token = format!("data: {}\n\n", json!({ "choices": [{ "delta": { "content": ANSWER } }] }));
     let end = format!(
         "data: {}\n\ndata: [DONE]\n\n",
-        json!({ "choices": [{ "delta": {}, "finish_reason": "stop" }] })
+        json!({ "choices": [{ "delta": {}, "finish_reason": "stop" }], "usage": { "total_tokens": 15 } })
     );
     let prompt = request["messages"].as_array().and_then(|all| all.last()?["content"].as_str());
     let (holds, mut released) = (prompt == Some(HOLD), release.subscribe());

@@ -93,6 +93,8 @@ fn a_notice_is_owed_until_it_is_delivered_and_nobody_else_gets_it_twice() {
         seconds(400).await;
         assert_eq!(told(), ["https://chat.example/chief", "https://chat.example/lead"]);
         assert_eq!(gateway.tally("approval announced"), 1);
-        assert!(world.state().table.items.keys().all(|key| key.sk != "notice"));
+        assert!(
+            world.state().table.items.values().all(|it| it.key.sk != "notice" || it.due.is_none())
+        );
     });
 }

@@ -91,3 +91,37 @@ fn tokens_that_one_instance_has_used_are_gone_for_all_until_midnight() {
         assert_eq!(instances[0].task("more", 1, Blocking).await.status.state, State::Completed);
     });
 }
+
+#[test]
+fn copies_of_one_message_that_come_at_once_spend_one_task() {
+    in_virtual_time(async {
+        let gateway = with(Budgets { max_tasks_per_day: Some(5), ..Budgets::default() }).await;
+        let instances = [(); 4].map(|()| gateway.instance());
+        let copies = join_all(instances.iter().map(|it| it.submit("same", 1))).await;
+        assert!(copies.iter().all(|it| it.id == copies[0].id));
+        for (n, instance) in instances.iter().enumerate() {
+            instance.submit(&n.to_string(), 1).await;
+        }
+        assert!(gateway.refusal("sixth", Immediate).await.contains("maxTasksPerDay"));
+    });
+}
+
+#[test]
+fn a_new_budget_counts_the_days_earlier_tasks() {
+    for (size, more) in [(2, 0), (3, 0), (5, 2)] {
+        in_virtual_time(async {
+            let gateway = with(Budgets::default()).await;
+            for name in ["a", "b", "c"] {
+                gateway.task(name, 1, Blocking).await;
+            }
+            let (operator, tenant) = (gateway.world.operator("default"), Default::default());
+            let mut config = domain::config::TenantConfig::clone(&operator.config().await.unwrap());
+            config.budgets.max_tasks_per_day = Some(size);
+            operator.engine.store.configs.put(&tenant, &config).await.unwrap();
+            for n in 0..4 {
+                let sent = gateway.instance().send(&n.to_string(), 1, Immediate).await;
+                assert_eq!(sent.is_ok(), n < more, "send {n} with a budget of {size}");
+            }
+        });
+    }
+}

@@ -92,6 +92,7 @@ impl Setup {
             );
             let approver = Approver {
                 agents: agents.keys().cloned().collect(),
+                since: 0,
                 key: format!("notify.{name}"),
             };
             (name.parse().unwrap(), approver)

@@ -257,7 +257,7 @@ impl Table for Process {
         let window = state.table.windows.entry(change.key.clone()).or_default();
         let fits = window.total <= change.max_total;
         if fits {
-            window.total += change.calls;
+            window.total = window.total.strict_add_signed(change.calls);
             window.marks.insert(change.second, window.total);
             window.marks.retain(|second, _| !change.spent_marks.contains(second));
         }

@@ -15,7 +15,6 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use engine::ports::Traces;
 use futures_util::future::OptionFuture;
 use postgres::Notices;
 
@@ -72,9 +71,7 @@ async fn run(Args { target, json, command }: Args) -> Result<()> {
         Command::Operator(command) => {
             let target = Target::open(&target).await?;
             let notices = target.database().map(|database| database.notices.clone());
-            let traces = target.operator.engine.ports.traces.clone();
             let outcome = operate(target, command, out).await;
-            OptionFuture::from(traces.as_deref().map(Traces::flush)).await;
             OptionFuture::from(notices.as_deref().map(Notices::flush)).await;
             outcome
         }

@@ -1,13 +1,14 @@
 //! People who decide approvals by a link, and the notices that are owed when one waits.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::config::{TenantConfig, is_loopback};
+use crate::limits::CLOCK_SKEW;
 use crate::token::Token;
-use crate::{AgentId, ApproverName, Head, Scope, TaskId, Time};
+use crate::{AgentId, ApproverName, Head, Scope, TaskId, Tenant, Time};
 
 /// Below `/a2a/`, which every host and proxy already sends to ingress.
 const PAGE_PATH: &str = "/a2a/approvals/";
@@ -19,6 +20,8 @@ pub struct Approver {
     pub agents: BTreeSet<AgentId>,
     /// Names the secret with the URL that notices go to.
     pub key: String,
+    /// The revision from which it has been as it is. Any change ends its links, and it gets new ones.
+    pub since: u64,
 }
 
 /// The part of a link that follows its tenant. Only the secret's digest is stored.
@@ -40,14 +43,8 @@ impl Link {
         }))
     }
 
-    /// At the gateway's own URL. Nobody else can reach a loopback one, so `advertisedUrl` goes first
-    /// there.
     fn url(&self, task: &Head, config: &TenantConfig, own_url: &str) -> String {
-        let scope = Scope { tenant: task.owner.tenant.clone(), agent: None };
-        let base = match own_url.parse().is_ok_and(|url| !is_loopback(&url)) {
-            true => scope.base_url(&TenantConfig::default(), own_url),
-            false => scope.base_url(config, own_url),
-        };
+        let base = base_url(&task.owner.tenant, config, own_url);
         format!("{base}{PAGE_PATH}{}/{}", self.task, self.secret.reveal())
     }
 
@@ -71,36 +68,47 @@ impl Link {
     }
 }
 
+/// Where a tenant's links lead: to the gateway's own URL. Nobody else can reach a loopback one, so
+/// there `advertisedUrl` goes first.
+pub fn base_url(tenant: &Tenant, config: &TenantConfig, own_url: &str) -> String {
+    let scope = Scope { tenant: tenant.clone(), agent: None };
+    match own_url.parse().is_ok_and(|url| !is_loopback(&url)) {
+        true => scope.base_url(&TenantConfig::default(), own_url),
+        false => scope.base_url(config, own_url),
+    }
+}
+
 /// What a link is good for.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LinkGrant {
     pub approval: String,
     pub approver: ApproverName,
-    /// The approver's [`Approver::key`] when the link was sent, so that a new address ends it.
-    pub key: String,
+    /// [`Approver::since`], when the link was sent.
+    pub since: u64,
 }
 
 impl LinkGrant {
-    /// Whether its holder is still an approver of the task's agent.
-    pub fn holds(&self, config: &TenantConfig, task: &Head) -> bool {
-        let approver = config.approvers.get(&self.approver).filter(|_| config.enabled);
-        approver.is_some_and(|it| it.key == self.key && it.agents.contains(&task.agent))
+    /// Whether its approver is still as it was.
+    pub fn holds(&self, config: &TenantConfig) -> bool {
+        config.enabled
+            && config.approvers.get(&self.approver).is_some_and(|it| it.since == self.since)
     }
 }
 
 /// Who has yet to be told of one approval.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Announcement {
+pub struct Notification {
     pub approval: String,
     pub has_told_operator: bool,
-    pub told: BTreeSet<ApproverName>,
+    /// Each with its [`Approver::since`] of then.
+    pub told: BTreeMap<ApproverName, u64>,
     pub failures: u32,
-    /// The end of a worker's lease on it, or of the wait for a retry.
-    pub not_before: Time,
+    /// The end of a worker's lease on it, or of the wait for a retry. Unset while nothing is owed.
+    pub not_before: Option<Time>,
 }
 
-impl Announcement {
+impl Notification {
     /// The approvers of the task's agent who have not had their notice.
     pub fn untold<'a>(
         &self,
@@ -108,15 +116,24 @@ impl Announcement {
         task: &Head,
     ) -> Vec<(&'a ApproverName, &'a Approver)> {
         let is_owed = |(name, it): &(&ApproverName, &Approver)| {
-            it.agents.contains(&task.agent) && !self.told.contains(name)
+            it.agents.contains(&task.agent) && self.told.get(name) != Some(&it.since)
         };
         config.approvers.iter().filter(is_owed).collect()
+    }
+
+    pub fn owed_from(self, time: Time) -> Self {
+        Self { not_before: Some(time), ..self }
+    }
+
+    /// Whether a worker may take it up.
+    pub fn is_owed(&self, now: Time) -> bool {
+        self.not_before.is_some_and(|time| time <= now + CLOCK_SKEW)
     }
 
     /// Returns how long to wait before the next try.
     pub fn failed(&mut self, now: Time) -> Duration {
         let delay = Duration::from_secs(1 << self.failures.min(10)).min(LONGEST_RETRY);
-        (self.failures, self.not_before) = (self.failures + 1, now + delay);
+        (self.failures, self.not_before) = (self.failures + 1, Some(now + delay));
         delay
     }
 }

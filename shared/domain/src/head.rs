@@ -65,6 +65,9 @@ pub struct Head {
     pub webhooks: usize,
     /// What its backend has reported, up to its newest pause or its end.
     pub tokens: Option<ModelTokens>,
+    /// By its output, for a run that was cut off before its backend could report. Otherwise a peer
+    /// could read an answer and cancel it, and never reach its budget.
+    pub estimated_tokens: u64,
     /// When its backend was first called. Only a task in a trace stores that.
     pub started_at: Option<Time>,
 }

@@ -57,3 +57,5 @@ pub const WAKE_GRACE: Duration = Duration::from_secs(5);
 pub const RECHECK: Duration = Duration::from_secs(30);
 /// The end of an invocation that a worker keeps for handing over.
 pub const HANDOVER_MARGIN: Duration = Duration::from_secs(5);
+/// A worker that was woken on time by another machine's clock is not early.
+pub const CLOCK_SKEW: Duration = Duration::from_millis(250);

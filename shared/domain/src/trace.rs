@@ -7,8 +7,8 @@ use std::fmt;
 
 use protocol::State;
 
-use crate::approval::from_entries;
-use crate::{Continuation, Draft, Head, Log, PauseKind, Phase, Time, digest};
+use crate::approval::{Approval, from_entries};
+use crate::{Continuation, Draft, Head, Log, LogEvent, PauseKind, Phase, Time, digest};
 
 /// A span's place in its trace, as W3C's `traceparent` header carries it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,7 +32,7 @@ impl SpanContext {
     }
 
     /// That of the call which started a task, if its trace is recorded.
-    fn of_call(task: &Head) -> Option<Self> {
+    pub fn of_call(task: &Head) -> Option<Self> {
         Self::parse(task.origin.traceparent.as_ref()?).filter(|it| it.is_sampled)
     }
 
@@ -114,34 +114,46 @@ impl Span {
     /// The spans that end with a change to a task.
     pub fn of_change(log: &Log, draft: &Draft) -> Vec<Self> {
         let (before, after) = (&log.head, &draft.head);
-        let Some(call) = SpanContext::of_call(after) else { return Vec::new() };
-        let (run, mut spans) = (call.of_part(after, "run"), Vec::new());
         let ends = after.state.is_terminal() && !before.state.is_terminal();
-        if before.started_at.is_none() && (after.started_at.is_some() || ends) {
-            let contexts = (call, call.of_part(after, "queue"));
-            spans.push(
-                Self::of_task("queue", after, contexts, (after.created, draft.at))
-                    .with_ending(after),
-            );
-        }
-        if let Some(start) = after.started_at.filter(|_| ends) {
-            spans.push(
-                Self::of_task("run", after, (call, run), (start, draft.at)).with_ending(after),
-            );
-        }
-        // A decision is reported by the worker that takes it up, since a command exports nothing.
-        if let Some(id) = unpassed_approval(before)
-            && unpassed_approval(after) != Some(id)
-            && before.attempts == 0
-            && let Some(approval) = from_entries(log.entries.iter().chain(&draft.entries))
-                .into_iter()
-                .find(|it| it.approval_id == id)
-        {
-            let times = (approval.asked_at, approval.decided_at.unwrap_or(draft.at));
-            let span = Self::of_task("approval", after, (run, call.of_part(after, id)), times);
-            spans.push(span.with("a2a.approval.outcome", approval.outcome.name()));
-        }
-        spans
+        let has_waited = before.started_at.is_none() && (after.started_at.is_some() || ends);
+        // The worker that takes a decision up reports it, since a command exports nothing.
+        let approval = unpassed_approval(before)
+            .filter(|id| unpassed_approval(after) != Some(id) && before.attempts == 0)
+            .and_then(|id| {
+                let approvals = from_entries(log.entries.iter().chain(&draft.entries));
+                approvals.into_iter().find(|it| it.approval_id == id)
+            });
+        Self::ending_at(draft.at, after, (has_waited, ends), approval)
+    }
+
+    /// The same for the change that ended a task, afterwards. `log` has its approvals.
+    pub fn of_end(log: &Log) -> Vec<Self> {
+        let (task, mut last) = (&log.head, log.entries.iter().rev().take(2));
+        // An approval that was still open has lapsed just before the last status.
+        let has_lapsed = last.any(|it| matches!(it.event, LogEvent::Approval(_)));
+        let approval = log.approvals().pop().filter(|_| has_lapsed);
+        Self::ending_at(task.status_at, task, (task.started_at.is_none(), true), approval)
+    }
+
+    fn ending_at(
+        end: Time,
+        task: &Head,
+        (queue, run): (bool, bool),
+        approval: Option<Approval>,
+    ) -> Vec<Self> {
+        let Some(call) = SpanContext::of_call(task) else { return Vec::new() };
+        let part = |name, start| {
+            Self::of_task(name, task, (call, call.of_part(task, name)), (start, end))
+                .with_ending(task)
+        };
+        let approval = approval.map(|it| {
+            let contexts = (call.of_part(task, "run"), call.of_part(task, &it.approval_id));
+            Self::of_task("approval", task, contexts, (it.asked_at, it.decided_at.unwrap_or(end)))
+                .with("a2a.approval.outcome", it.outcome.name())
+        });
+        let queue = queue.then(|| part("queue", task.created));
+        let run = task.started_at.filter(|_| run).map(|start| part("run", start));
+        [queue, run, approval].into_iter().flatten().collect()
     }
 }
 

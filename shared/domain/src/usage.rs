@@ -99,6 +99,9 @@ pub struct Usage {
     pub tokens: Option<ModelTokens>,
     /// Tasks that reached their agent, and ended without a word of their tokens.
     pub with_unknown_tokens: u64,
+    /// See [`Head::estimated_tokens`].
+    #[serde(skip_serializing_if = "is_default")]
+    pub estimated_tokens: u64,
 }
 
 impl Usage {
@@ -126,8 +129,14 @@ impl Usage {
             run_ms,
             tokens: tokens.map(|it| it.combined(counted.unwrap_or_default(), u64::saturating_sub)),
             with_unknown_tokens: (has_ended && has_run && after.tokens.is_none()).into(),
+            estimated_tokens: after.estimated_tokens,
         };
         (usage != Self::default()).then_some(usage)
+    }
+
+    /// What counts toward `maxTokensPerDay`.
+    pub fn budgeted_tokens(&self) -> u64 {
+        self.tokens.map_or(0, |it| it.total).saturating_add(self.estimated_tokens)
     }
 
     pub fn tasks(&self) -> u64 {
@@ -144,6 +153,7 @@ impl AddAssign for Usage {
         self.run_ms += more.run_ms;
         self.tokens = ModelTokens::sum(self.tokens, more.tokens);
         self.with_unknown_tokens += more.with_unknown_tokens;
+        self.estimated_tokens += more.estimated_tokens;
     }
 }
 

@@ -2,7 +2,6 @@
 
 use domain::approval::{Approval, Decider, Verdict};
 use domain::approver::Link;
-use domain::outline::Need;
 use domain::{ApproverName, Log, TaskKey, Tenant};
 
 use crate::{Engine, Freshness, ServiceError, UpdateError};
@@ -22,23 +21,21 @@ impl Engine {
         Ok(self.enabled_config(tenant).await?.is_some_and(|it| !it.approvers.is_empty()))
     }
 
-    /// Unset for a link that is wrong, whose task has expired, or whose holder is no approver any more.
+    /// Unset for a link that is wrong, whose task has expired, or whose approver has changed.
     pub async fn open_link(
         &self,
         tenant: &Tenant,
         link: &Link,
     ) -> Result<Option<LinkedApproval>, ServiceError> {
-        let Some(grant) = self.store.announcements.grant_of(tenant, link).await? else {
+        let Some(grant) = self.store.notifications.grant_of(tenant, link).await? else {
             return Ok(None);
         };
         let key = TaskKey { tenant: tenant.clone(), id: link.task };
-        let read =
-            tokio::try_join!(biased; self.config(tenant, Freshness::Current), self.open(&key))?;
-        let (Some(config), Some(mut log)) = read else { return Ok(None) };
-        if !grant.holds(&config, &log.head) {
+        let read = tokio::try_join!(biased; self.config(tenant, Freshness::Current), self.with_approvals(&key))?;
+        let (Some(config), Some(log)) = read else { return Ok(None) };
+        if !grant.holds(&config) {
             return Ok(None);
         }
-        self.fill(&mut log, Need::Approvals).await?;
         Ok(log.approval(&grant.approval).map(|approval| LinkedApproval {
             approver: grant.approver,
             gateway: config.name.clone(),

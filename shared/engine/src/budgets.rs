@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use domain::rate::Period;
+use domain::rate::{Period, Window, WindowCopy};
 use domain::usage::{Budgets, Day, SpentBudget};
 use domain::{Owner, Time};
 
@@ -12,6 +12,8 @@ use crate::{Engine, ServiceError};
 /// A peer with fewer tallies than this has them read at each send. With more, it is that often
 /// that an instance reads this many.
 const TALLIES_PER_SECOND: usize = 100;
+/// How long an instance refuses by its own copy of a count. Another may have given a task back.
+const SPENT_FOR: Duration = Duration::from_secs(2);
 
 /// The model tokens that a peer was seen to have used.
 #[derive(Clone, Copy)]
@@ -36,8 +38,8 @@ impl Engine {
         let used = match self.tokens_used.get(&peer).filter(holds) {
             Some(count) => count.used,
             None => {
-                let (used, tallies) =
-                    self.store.usage.tokens_today(&peer.tenant, &peer.peer, now).await?;
+                let (usage, tallies) = self.store.usage.today(owner, now).await?;
+                let used = usage.budgeted_tokens();
                 let trusted_until =
                     now + Duration::from_secs((tallies / TALLIES_PER_SECOND) as u64);
                 self.tokens_used
@@ -48,25 +50,46 @@ impl Engine {
         Ok((used >= size).then_some(SpentBudget::Tokens(size)))
     }
 
-    /// Counts one task against the peer's budget, or returns that if it has no room.
+    /// Counts one task against the peer's budget of `size`, and returns whether that had room.
     pub(crate) async fn spend_task(
         &self,
         owner: &Owner,
-        budgets: Budgets,
-    ) -> Result<Option<SpentBudget>, ServiceError> {
-        let Some(size) = budgets.max_tasks_per_day else { return Ok(None) };
-        let (key, now) = (task_budget(owner), self.now());
-        let mut known = self.rate_windows.get(&key).unwrap_or_default().window;
-        // An old copy overstates the room, and a refused write brings a new one.
-        while known.room(size, Period::Day, now) > 0 {
-            let is_counted;
-            (is_counted, known) =
-                self.store.quotas.count(&key, &known, 1, (size, Period::Day), now).await?;
-            self.rate_windows.change(key.clone(), |copy| copy.window = known.clone());
-            if is_counted {
-                return Ok(None);
+        size: u64,
+        now: Time,
+    ) -> Result<bool, ServiceError> {
+        let (key, quotas) = (task_budget(owner), &self.store.quotas);
+        let WindowCopy { mut window, read_at, .. } =
+            self.rate_windows.get(&key).unwrap_or_default();
+        let has_room = |window: &Window| window.room(size, Period::Day, now) > 0;
+        // A write that is refused brings a newer copy.
+        let (mut is_current, mut is_counted) = (now < read_at + SPENT_FOR, false);
+        while !is_counted && (has_room(&window) || !is_current) {
+            (is_counted, window) = quotas.count(&key, &window, 1, (size, Period::Day), now).await?;
+            // Exactly one send is the very first. It brings in the day's tasks from before the budget.
+            if is_counted && window.total == 1 {
+                let earlier = self.store.usage.today(owner, now).await?.0.tasks();
+                is_counted = earlier < size;
+                let refused = i64::from(!is_counted);
+                window = quotas.correct_tasks(owner, earlier as i64 - refused, now).await?;
             }
+            self.keep_count(owner, window.clone(), now);
+            is_current = true;
         }
-        Ok(Some(SpentBudget::Tasks(size)))
+        Ok(is_counted)
+    }
+
+    /// For a task that was counted `at` that time, and then not stored.
+    pub(crate) async fn give_task_back(&self, owner: &Owner, at: Time) {
+        let now = self.now();
+        if Day::of(at) == Day::of(now)
+            && let Ok(window) = self.store.quotas.correct_tasks(owner, -1, now).await
+        {
+            self.keep_count(owner, window, now);
+        }
+    }
+
+    fn keep_count(&self, owner: &Owner, window: Window, now: Time) {
+        self.rate_windows
+            .change(task_budget(owner), |copy| (copy.window, copy.read_at) = (window, now));
     }
 }

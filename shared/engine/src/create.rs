@@ -41,7 +41,7 @@ pub(crate) struct FirstReads {
     ticket: Option<u64>,
     peer_has_room: bool,
     budgets: Budgets,
-    spent_tokens: Option<SpentBudget>,
+    spent: Option<SpentBudget>,
     /// Read for a peer with a budget of tasks, since a resend must spend none.
     duplicate: Option<Duplicate>,
 }
@@ -84,9 +84,9 @@ impl Engine {
             (self.has_room(&new.owner, limits), self.spent_tokens(&new.owner, budgets));
         let (own, at_agent) =
             tokio::join!(biased; try_join4(context, has_room, spent, duplicate), at_agent);
-        let (context, peer_has_room, spent_tokens, duplicate) = own?;
+        let (context, peer_has_room, spent, duplicate) = own?;
         let (agent, ticket) = at_agent.transpose()?.unzip();
-        Ok(FirstReads { context, agent, ticket, peer_has_room, budgets, spent_tokens, duplicate })
+        Ok(FirstReads { context, agent, ticket, peer_has_room, budgets, spent, duplicate })
     }
 
     async fn context_of(&self, new: &NewTask) -> Result<QueueState, ServiceError> {
@@ -120,34 +120,39 @@ impl Engine {
         let (mut retry, mut attempts) = (Retry::new(self), self.store.tasks.attempts());
         let key = TaskKey { tenant: new.owner.tenant.clone(), id: new.id };
         let dedupe_window = Duration::from_millis(config.dedupe_window_ms);
-        let may_start = found.peer_has_room
-            && found.spent_tokens.is_none()
-            && found.admissions(new, 0, 0).let_in();
+        let may_start =
+            found.peer_has_room && found.spent.is_none() && found.admissions(new, 0, 0).let_in();
         let mut duplicate = match found.duplicate.take() {
             Some(duplicate) => duplicate,
             None if may_start && new.received.size() <= SMALL_BYTES => Duplicate::default(),
             None => self.store.tasks.duplicate(new).await?,
         };
-        let log = loop {
+        let mut counted_at = None;
+        let outcome = loop {
             if let Some(first) = duplicate.task(self.now())
                 && let Some(log) = self.open_own(&new.owner, first).await?
             {
                 self.wake_if_overdue(&log.head).await;
-                return Ok(Created::Duplicate(log));
+                break Created::Duplicate(log);
             }
             if found.context.length() >= QUEUED_PER_CONTEXT {
-                return Ok(Created::ContextFull);
+                break Created::ContextFull;
             }
             if !found.peer_has_room {
-                return Ok(Created::PeerFull);
+                break Created::PeerFull;
             }
-            if let Some(budget) = found.spent_tokens {
-                return Ok(Created::OverBudget(budget));
+            if let Some(budget) = found.spent {
+                break Created::OverBudget(budget);
             }
-            if retry.failures == 0
-                && let Some(budget) = self.spend_task(&new.owner, found.budgets).await?
-            {
-                return Ok(Created::OverBudget(budget));
+            if let Some(size) = found.budgets.max_tasks_per_day.filter(|_| counted_at.is_none()) {
+                let now = self.now();
+                if !self.spend_task(&new.owner, size, now).await? {
+                    // A copy of this very message may have just taken the last.
+                    duplicate = self.store.tasks.duplicate(new).await?;
+                    found.spent = Some(SpentBudget::Tasks(size));
+                    continue;
+                }
+                counted_at = Some(now);
             }
             let admissions = found.admissions(new, self.random() as usize, retry.failures);
             if !admissions.let_in() && found.ticket.is_none() {
@@ -162,17 +167,20 @@ impl Engine {
             );
             let first_copy = (&duplicate, dedupe_window);
             match self.store.tasks.insert(new, draft, first_copy, &mut attempts).await {
-                Ok(log) => break log,
+                Ok(log) => break Created::New(log),
                 Err(error) => retry.back_off(error).await?,
             }
             // These are read first: if the write did happen, the task must not find itself there.
             (duplicate, found.context) =
                 tokio::try_join!(biased; self.store.tasks.duplicate(new), self.context_of(new))?;
             if let Some(log) = self.load(&key).await? {
-                break log;
+                break Created::New(log);
             }
         };
-        Ok(Created::New(log))
+        if let Some(at) = counted_at.filter(|_| !matches!(outcome, Created::New(_))) {
+            self.give_task_back(&new.owner, at).await;
+        }
+        Ok(outcome)
     }
 
     /// Wakes whoever a new task concerns, but for its own worker: see [`Self::first_job`].

@@ -27,6 +27,13 @@ impl Engine {
         Ok(whole.map(|Tail { head, write, entries, .. }| Log::new(head, write, entries)))
     }
 
+    /// A task with all of its approvals.
+    pub(crate) async fn with_approvals(&self, key: &TaskKey) -> Result<Option<Log>, ServiceError> {
+        let Some(mut log) = self.open(key).await? else { return Ok(None) };
+        self.fill(&mut log, Need::Approvals).await?;
+        Ok(Some(log))
+    }
+
     /// Reads the entries that `log` lacks for `need`, and returns whether there were any.
     pub async fn fill(&self, log: &mut Log, need: Need) -> Result<bool, ServiceError> {
         let mut filled = None;

@@ -162,8 +162,8 @@ impl Engine {
             self.report_end(&after);
         }
         let deliver = (is_urgent && after.webhooks > 0).then(|| Job::Deliver(after.key()));
-        let announce = asks_for_approval.then(|| Job::Announce(after.key()));
-        let own = self.wake_all(run.into_iter().chain(deliver).chain(announce).collect());
+        let notify = asks_for_approval.then(|| Job::Notify(after.key()));
+        let own = self.wake_all(run.into_iter().chain(deliver).chain(notify).collect());
         tokio::join!(biased; own, self.advance_queues(&before, &after));
     }
 

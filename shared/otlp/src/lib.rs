@@ -36,6 +36,9 @@ pub fn from_environment() -> Option<Arc<dyn Traces>> {
     if !ENDPOINTS.into_iter().any(is_set) {
         return None;
     }
+    if std::env::var("OTEL_EXPORTER_OTLP_PROTOCOL").is_ok_and(|it| it != "http/protobuf") {
+        tracing::warn!("OTEL_EXPORTER_OTLP_PROTOCOL is ignored; traces go out as http/protobuf");
+    }
     let exporter = opentelemetry_otlp::SpanExporter::builder().with_http().build();
     let exporter = exporter.inspect_err(|error| tracing::error!(%error, "traces are off")).ok()?;
     let mut resource = Resource::builder();

@@ -199,7 +199,7 @@ impl Table for Postgres {
         let parameters: [Parameter; 6] = [
             pk,
             sk,
-            (&bigint(change.calls), Type::INT8),
+            (&change.calls, Type::INT8),
             (&bigint(change.max_total), Type::INT8),
             (&change.second.to_string(), Type::TEXT),
             (&spent, Type::TEXT_ARRAY),

@@ -110,9 +110,16 @@ def operator(lab: Lab) -> Section:
         task = [stack.peer.run(Script()) for _ in range(lab.size(50))][-1]["id"]
         stack.settle()
         actions: dict[str, Action] = {"apply, unchanged": partial(stack.gateway.apply, lab.config)}
-        for command in ["tasks list", "tasks show ID", "peer list", "approvals list"]:
+        for command in [
+            "tasks list",
+            "tasks show ID",
+            "peer list",
+            "approvals list",
+            "usage",
+            "audit",
+        ]:
             actions[command] = partial(stack.gateway.cli, *command.replace("ID", task).split())
-        for path in ["overview", "tasks", "tasks/ID", "approvals"]:
+        for path in ["overview", "tasks", "tasks/ID", "approvals", "usage", "audit"]:
             actions[f"console: {path}"] = partial(get, path.replace("ID", task))
         rows: list[Row] = [[name, *times(stack.warm(it, rounds))] for name, it in actions.items()]
     yield (

@@ -15,8 +15,7 @@ def measure(lab: Lab) -> Section:
             for who, stack in stacks.items():
                 stack.recycle()
                 sample = stack.measure(requests[who])
-                (cold,) = (it for it in sample.invocations if it["cold"])
-                walls[who].append((cold["endUs"] - cold["startUs"]) / 1000)
+                walls[who].append(sample.cold_ms)
                 cpus[who].append(sample.cpu_ms)
 
     yield (

@@ -133,7 +133,7 @@ def measure(lab: Lab) -> Section:
         if variant.has_targets:
             name = variant.name
             yield Target(f"cost per million 10 s tasks: {name}", total(items) * 1e6, 70, " USD")
-            for units, bound in [("write units", 28), ("read units", 25)]:
+            for units, bound in [("write units", 30), ("read units", 25)]:
                 yield Target(f"{units} per 10 s task: {name}", items[units][0], bound)
 
     with lab.stack(aws_delay_ms=USUAL_AWS_DELAY_MS) as stack:

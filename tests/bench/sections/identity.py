@@ -57,14 +57,10 @@ def times(lab: Lab, provider: Provider) -> Section:
                 own["read"] += stack.warm(reads[name], 3)
                 own["task"] += stack.warm(partial(stack.peer.run, Script()), 1)
 
-    def cold_ms(sample: Sample) -> float:
-        (cold,) = (it for it in sample.invocations if it["cold"])
-        return float(cold["endUs"] - cold["startUs"]) / 1000
-
     rows: list[Row] = [
         (
             name,
-            median(map(cold_ms, own["cold"])),
+            median(it.cold_ms for it in own["cold"]),
             mean(it.cpu_ms for it in own["read"]),
             mean(it.cpu_ms for it in own["task"]),
             median(it.units("write") for it in own["task"]),

@@ -10,6 +10,8 @@ from ..report import Row, Section, Target, table
 from ..script import Script, talking_for, ten_second_task
 from ..stack import Sample, role, touched
 
+SHORT_TARGET = 22
+
 
 @dataclass
 class Case:
@@ -21,9 +23,9 @@ class Case:
 
 
 CASES = [
-    Case("blocking", Peer.run, 20),
-    Case("blocking, the peer names the context", Peer.run_in_new_context, 20),
-    Case("returnImmediately", Peer.start, 20),
+    Case("blocking", Peer.run, SHORT_TARGET),
+    Case("blocking, the peer names the context", Peer.run_in_new_context, SHORT_TARGET),
+    Case("returnImmediately", Peer.start, SHORT_TARGET),
     Case("streamed", Peer.stream),
     Case("streamed as tokens", lambda peer, it: peer.as_tokens.stream(it), per_second_target=12),
     Case("blocking, a later turn", partial(Peer.run, contextId="c")),

@@ -56,6 +56,11 @@ pub(super) fn router() -> Router<Mock> {
         .route("/lambda", post(lambda))
 }
 
+/// What every run that completes reports, where its framework does.
+fn usage() -> Value {
+    json!({ "input_tokens": 10, "output_tokens": 5, "total_tokens": 15 })
+}
+
 fn spell<'a>(run: &Run, [running, completed, failed, stopped]: [&'a str; 4]) -> &'a str {
     match run.status {
         "completed" => completed,
@@ -103,11 +108,15 @@ fn sse(
 fn openai(mock: Mock, headers: HeaderMap, body: Value) -> Reply {
     let (_, steps) =
         mock.begin(&items(&body["messages"]).last().unwrap()["content"], &body, headers, true)?;
-    sse(":\n".to_owned(), "message", steps, |step| match step {
+    let usage = (body["stream_options"]["include_usage"] == true)
+        .then(|| json!({ "prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15 }));
+    sse(":\n".to_owned(), "message", steps, move |step| match step {
         Step::Text(text) => {
             json!({ "choices": [{ "delta": { "content": text }, "finish_reason": null }] })
         }
-        Step::Done => json!({ "choices": [{ "delta": {}, "finish_reason": "stop" }] }),
+        Step::Done => {
+            json!({ "choices": [{ "delta": {}, "finish_reason": "stop" }], "usage": usage })
+        }
         _ => {
             json!({ "choices": [{ "delta": { "content": complaint() }, "finish_reason": "error" }] })
         }
@@ -120,7 +129,7 @@ fn openclaw(mock: Mock, headers: HeaderMap, body: Value) -> Reply {
         Step::Text(text) => json!({ "type": "response.output_text.delta", "delta": text }),
         Step::Done => {
             let output = json!([{ "type": "message", "content": [{ "type": "output_text", "text": mock.seen().runs[id].output }] }]);
-            json!({ "type": "response.completed", "response": { "output": output } })
+            json!({ "type": "response.completed", "response": { "output": output, "usage": usage() } })
         }
         _ => {
             json!({ "type": "response.failed", "response": { "error": { "message": complaint() } } })
@@ -142,7 +151,9 @@ async fn hermes_events(State(mock): State<Mock>, Path(id): Path<usize>) -> Respo
         Step::Ask => {
             json!({ "event": "approval.request", "prompt_id": "p1", "command": "rm -rf \u{1b}[2Jdata" })
         }
-        Step::Done => json!({ "event": "run.completed", "output": mock.seen().runs[id].output }),
+        Step::Done => {
+            json!({ "event": "run.completed", "output": mock.seen().runs[id].output, "usage": usage() })
+        }
         Step::Stopped => json!({ "event": "run.cancelled" }),
         _ => json!({ "event": "run.failed", "error": complaint() }),
     };
@@ -150,7 +161,7 @@ async fn hermes_events(State(mock): State<Mock>, Path(id): Path<usize>) -> Respo
 }
 
 fn hermes_status(run: Run) -> Value {
-    let status = json!({ "status": spell(&run, ["running", "completed", "failed", "cancelled"]), "output": run.output, "execution_generation": 7 });
+    let status = json!({ "status": spell(&run, ["running", "completed", "failed", "cancelled"]), "output": run.output, "execution_generation": 7, "usage": usage() });
     let waiting = json!({ "status": "waiting_for_approval", "pending_controls": [{ "prompt_id": "p1", "kind": "approval" }] });
     if run.status == "waiting" { merged(status, waiting) } else { status }
 }
@@ -178,6 +189,9 @@ fn langgraph(mock: Mock, headers: HeaderMap, body: Value) -> Reply {
         steps,
         |step| match step {
             Step::Text(text) => json!([{ "type": "AIMessageChunk", "content": text }, {}]),
+            Step::Done => {
+                json!([{ "type": "AIMessageChunk", "content": "", "usage_metadata": usage() }, {}])
+            }
             _ => Value::Null,
         },
     )
@@ -248,6 +262,7 @@ fn a2a(mock: Mock, headers: HeaderMap, body: Value) -> Reply {
 }
 
 /// `ask` is a question, whose answer comes back with the history, and `pay` needs approval.
+/// `reply` returns what the message's metadata has under that name.
 async fn lambda(State(mock): State<Mock>, headers: HeaderMap, Json(body): Json<Value>) -> Response {
     let (id, mut steps) = match mock.begin(&body["text"], &body, headers, false) {
         Ok(run) => run,
@@ -257,15 +272,18 @@ async fn lambda(State(mock): State<Mock>, headers: HeaderMap, Json(body): Json<V
     let run = mock.seen().runs[id].clone();
     match run.status {
         "completed" if run.text == "ask" => {
-            Json(json!({ "question": "Which one?" })).into_response()
+            Json(json!({ "question": "Which one?", "usage": usage() })).into_response()
         }
         "completed" if run.text == "pay" && body["approval"].is_null() => {
             Json(json!({ "approval": { "amount": 5 } })).into_response()
         }
+        "completed" if run.text == "reply" && body["approval"].is_null() => {
+            Json(&body["message"]["metadata"]["reply"]).into_response()
+        }
         "completed" if run.text == "proxy reply" => {
             Json(json!({ "statusCode": 200, "body": "Hi" })).into_response()
         }
-        "completed" => Json(json!({ "text": run.output })).into_response(),
+        "completed" => Json(json!({ "text": run.output, "usage": usage() })).into_response(),
         _ => (StatusCode::INTERNAL_SERVER_ERROR, complaint()).into_response(),
     }
 }

@@ -114,10 +114,27 @@ impl Gateway {
         stdout(tokio::process::Command::from(self.command(arguments)).output().await.unwrap())
     }
 
+    /// Standard output and standard error, whatever the exit code.
+    pub(crate) async fn printed(&self, arguments: &[&str]) -> [String; 2] {
+        let output = tokio::process::Command::from(self.command(arguments)).output().await.unwrap();
+        [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap())
+    }
+
+    /// Whom STS or PostgreSQL takes the commands to come from. Their `USER` says otherwise.
+    pub(crate) async fn operator(&self) -> String {
+        let name = match &self.servers {
+            Some(servers) => {
+                servers.sql.query_one("SELECT session_user::text", &[]).await.unwrap().get(0)
+            }
+            None => "arn:aws:iam::000000000000:user/test".to_owned(),
+        };
+        format!("operator {name}")
+    }
+
     /// What `doctor` prints, whether or not all of it passes.
     pub(crate) async fn findings(&self) -> String {
-        let output = tokio::process::Command::from(self.command(&["doctor"])).output().await;
-        String::from_utf8(output.unwrap().stdout).unwrap()
+        let [findings, _] = self.printed(&["doctor"]).await;
+        findings
     }
 
     /// What `check-token` prints for this input, whether or not it is accepted.

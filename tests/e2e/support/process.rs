@@ -83,7 +83,7 @@ pub(crate) fn cli(folder: &Path) -> Command {
         ("AWS_ACCESS_KEY_ID", "test"),
         ("AWS_SECRET_ACCESS_KEY", "test"),
         ("AWS_EC2_METADATA_DISABLED", "true"),
-        ("USER", "op"),
+        ("USER", "the-cfo"),
     ]);
     command
 }

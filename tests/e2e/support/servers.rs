@@ -71,6 +71,7 @@ pub(crate) struct Servers {
     pub(crate) sql: tokio_postgres::Client,
     folder: PathBuf,
     aws: String,
+    otlp_endpoint: Option<String>,
     /// Like Lambda's busy instances, a server that is replaced finishes its work.
     running: Mutex<Vec<Server>>,
     stopping: Mutex<Vec<Server>>,
@@ -83,6 +84,7 @@ impl Servers {
     pub(super) async fn start(folder: &Path, aws: &str, options: &[&str]) -> Arc<Self> {
         let (front, database_url) =
             (TcpListener::bind("127.0.0.1:0").await.unwrap(), database::create().await);
+        let option = |name| Some(options.windows(2).find(|it| it[0] == name)?[1]);
         let servers = Arc::new(Self {
             url: format!("http://{}/", front.local_addr().unwrap()),
             database: database::open(&database_url).await,
@@ -90,15 +92,16 @@ impl Servers {
             database_url,
             folder: folder.to_owned(),
             aws: aws.to_owned(),
+            otlp_endpoint: option("--otlp-endpoint").map(str::to_owned),
             running: Mutex::default(),
             stopping: Mutex::default(),
             current: Default::default(),
         });
         servers.replace(false).await;
         tokio::spawn(balance(front, Arc::downgrade(&servers)));
-        if let Some(option) = options.windows(2).find(|option| option[0] == "--worker-timeout") {
+        if let Some(seconds) = option("--worker-timeout") {
             let (servers, every) =
-                (Arc::downgrade(&servers), Duration::from_secs(option[1].parse().unwrap()));
+                (Arc::downgrade(&servers), Duration::from_secs(seconds.parse().unwrap()));
             tokio::spawn(async move {
                 while let ((), Some(servers)) = (tokio::time::sleep(every).await, servers.upgrade())
                 {
@@ -119,6 +122,8 @@ impl Servers {
                 // By default freed memory stays for a second, so a faster machine has a higher peak.
                 .env("MIMALLOC_PURGE_DELAY", "0")
                 .env("A2A_GATEWAY_TOPIC_ARN", "arn:aws:sns:us-east-1:000000000000:test")
+                .envs(self.otlp_endpoint.as_ref().map(|it| ("OTEL_EXPORTER_OTLP_ENDPOINT", it)))
+                .env("OTEL_BSP_SCHEDULE_DELAY", "100")
                 .args(["serve", "--url", &self.url]);
             new.push(Server::start(&mut serve, self.folder.join("log")).await);
         }

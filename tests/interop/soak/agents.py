@@ -45,6 +45,14 @@ def api_key(url: str, agent: str, version: int | str) -> str:
     return f"{url}/{agent}/{version}"
 
 
+def usage(run: Run) -> dict[str, Any]:
+    return {"usage": {"input_tokens": 1, "output_tokens": run.job.tokens}}
+
+
+def result(run: Run) -> dict[str, Any]:
+    return {"output": run.job.output} | (usage(run) if run.status() == "completed" else {})
+
+
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
 
@@ -135,7 +143,7 @@ class Handler(BaseHTTPRequestHandler):
             return
         if not rest:
             run.polls.append(time.time())
-            self.reply({"status": run.status(), "output": run.job.output})
+            self.reply({"status": run.status()} | result(run))
             return
         self.head("text/event-stream")
         for word in run.job.words:
@@ -143,7 +151,7 @@ class Handler(BaseHTTPRequestHandler):
                 break
             self.frame({"event": "message.delta", "delta": word})
             time.sleep(TOKEN_GAP)
-        self.frame({"event": f"run.{run.status()}", "output": run.job.output})
+        self.frame({"event": f"run.{run.status()}"} | result(run))
 
     def complete(self, run: Run) -> None:
         self.head("text/event-stream")
@@ -151,7 +159,7 @@ class Handler(BaseHTTPRequestHandler):
             self.frame({"choices": [{"delta": {"content": word}}]})
             time.sleep(TOKEN_GAP)
         run.finished = True
-        self.frame({"choices": [{"delta": {}, "finish_reason": "stop"}]})
+        self.frame({"choices": [{"delta": {}, "finish_reason": "stop"}]} | usage(run))
 
 
 @contextmanager

@@ -1,8 +1,11 @@
 """The promises, checked for one job once all have ended."""
 
+from collections import Counter
 from datetime import datetime
+from itertools import product
+from typing import Any
 
-from .jobs import ENDED, TOKEN_PEERS, Job, state_of, text_of
+from .jobs import AGENTS, ENDED, PEERS, TOKEN_PEERS, Job, state_of, text_of
 from .operator import Operator
 
 GONE = "The agent was replaced or removed, or is no longer open to this peer."
@@ -102,3 +105,17 @@ def check(job: Job, operator: Operator) -> None:
             check_webhook(job)
     else:
         assert not job.runs, "it ran without a task"
+
+
+def check_usage(rows: list[Any], accepted: list[Job]) -> None:
+    """`usage` has each task once, as its peer saw it end, and the tokens of each run that did."""
+    for peer, agent in product(PEERS, AGENTS):
+        jobs = [job for job in accepted if (job.peer, job.agent) == (peer, agent)]
+        (row,) = [it for it in rows if (it["peer"], it["agent"]) == (peer, agent)]
+        ends = Counter(job.views[-1][0].lower() for job in jobs)
+        counted = {end: row[end] for end in ["completed", "failed", "canceled", "rejected"]}
+        assert (row["tasks"], +Counter(counted)) == (len(jobs), ends), row
+        used = sum(1 + job.tokens for job in jobs if job.views[-1][0] == "COMPLETED")
+        # A run may have said what it used just as it was canceled.
+        unsure = sum(1 + job.tokens for job in jobs if job.views[-1][0] == "CANCELED" and job.runs)
+        assert used <= row["totalTokens"] <= used + unsure, (row, used)

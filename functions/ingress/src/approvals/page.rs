@@ -9,6 +9,9 @@ use engine::approvals::LinkedApproval;
 use maud::{DOCTYPE, Html, html};
 use protocol::{Content, Part};
 
+/// The rest share one block, so that a page stays near the size of its request.
+const MARKED_LINES: usize = 2000;
+
 fn page(heading: &str, body: Html) -> Html {
     html! {
         (DOCTYPE)
@@ -56,8 +59,12 @@ pub(super) fn request(linked: &LinkedApproval, reason: &str, problem: Option<&st
     page("An agent needs approval", body)
 }
 
+/// Each line is a block with a hanging indent, so that one which wraps cannot pass for two.
+fn text(text: &str) -> Html {
+    html! { pre { @for line in spelled_out(text).splitn(MARKED_LINES, '\n') { span { (line) "\n" } } } }
+}
+
 fn part(part: &Part) -> Html {
-    let text = |text: &str| html! { pre { (spelled_out(text)) } };
     let label = html! { bdi { (spelled_out(&file_label(part))) } };
     match &part.content {
         Content::Text(words) => text(words),

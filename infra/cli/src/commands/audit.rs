@@ -6,17 +6,17 @@ use domain::text::{cut, list};
 
 use crate::target::Target;
 use crate::terminal::{self, OutputFormat, table};
-use crate::views::{AuditPage, AuditQuery, AuditRow};
+use crate::views::{AuditPage, AuditQuery, AuditRow, explain_nothing};
 
 /// The table shows this much of a request, or of a list of names. `--json` has all.
 const DETAIL_BYTES: usize = 400;
 const NAMES_BYTES: usize = 40;
 
 pub(crate) async fn run(target: &Target, query: AuditQuery, out: OutputFormat) -> Result<()> {
+    let (peer, agent) = (query.peer.clone(), query.agent.clone());
     let AuditPage { records, next } = AuditPage::read(&target.operator, query).await?;
-    // The audit outlives its tenant. But a mistyped one must not look like one without records.
     if records.is_empty() {
-        target.operator.config().await?;
+        explain_nothing(&target.operator, peer.as_ref(), agent.as_ref()).await?;
     }
     out.show(&records, |records| {
         let header = ["TIME", "KIND", "ACTION", "BY", "PEER", "AGENT", "DETAILS"];
@@ -38,7 +38,10 @@ fn details(AuditRecord { task_id, request, reason, changes, .. }: &AuditRecord) 
     let quoted = |label, text: &Option<String>| {
         Some(format!(
             "{label} \"{}\"",
-            shortened(text.as_ref()?, DETAIL_BYTES).replace('\n', "\\n")
+            shortened(text.as_ref()?, DETAIL_BYTES)
+                .replace('\\', r"\\")
+                .replace('"', "\\\"")
+                .replace('\n', r"\n")
         ))
     };
     let changes = (!changes.is_empty()).then(|| shortened(&changes.join("\n"), DETAIL_BYTES));

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use domain::config::{BackendConfig, Peer, is_loopback};
 use domain::output::Assembly;
-use domain::run::RunEvent;
+use domain::run::{PauseRequestKind, RunEvent};
 use domain::text::{Detail, list, parts_as_text};
 use domain::token::Token;
 use domain::{AgentId, ContextId, Failure, PeerName, TaskId};
@@ -43,6 +43,8 @@ pub(crate) struct SendResult {
     context_id: String,
     pub(crate) state: &'static str,
     pub(crate) message: Option<String>,
+    #[serde(skip)]
+    needs_decision: bool,
     text: String,
     artifacts: Vec<Artifact>,
 }
@@ -100,7 +102,9 @@ pub(crate) async fn run(args: &TargetArgs, options: Send, out: OutputFormat) -> 
         ("completed", _) => {}
         (state, message) => {
             let task = sent.id.map(|id| match state {
-                "input-required" => format!(" (task {id}; to answer, send with --task {id})"),
+                "input-required" if !sent.needs_decision => {
+                    format!(" (task {id}; to answer, send with --task {id})")
+                }
                 _ => format!(" (task {id})"),
             });
             bail!("{state}: {}{}", message.unwrap_or_default(), task.unwrap_or_default())
@@ -198,6 +202,7 @@ impl Destination {
                     (sent.state, sent.message) = ("completed", Some(words(&parts)))
                 }
                 RunEvent::Paused(pause) => {
+                    sent.needs_decision = pause.kind == PauseRequestKind::Approval;
                     (sent.state, sent.message) = ("input-required", Some(words(&pause.parts)))
                 }
                 RunEvent::Stopped => {

@@ -17,7 +17,11 @@ use crate::views::{self, TaskDetail, TaskPage, TaskRow, TimelineEntry, words};
 pub(crate) async fn run(target: &Target, command: TasksCommand, out: OutputFormat) -> Result<()> {
     match command {
         TasksCommand::List(query) => {
+            let (peer, agent) = (query.peer.clone(), query.agent.clone());
             let TaskPage { tasks, next } = TaskPage::read(&target.operator, query).await?;
+            if tasks.is_empty() {
+                views::explain_nothing(&target.operator, peer.as_ref(), agent.as_ref()).await?;
+            }
             out.show(&tasks, |tasks| {
                 let header = ["TASK", "STATE", "PEER", "AGENT", "UPDATED", "CONTEXT"];
                 table(header, tasks.iter().map(cells), "No tasks.")

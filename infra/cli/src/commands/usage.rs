@@ -5,7 +5,7 @@ use anyhow::Result;
 use crate::args::UsageColumn;
 use crate::target::Target;
 use crate::terminal::{self, OutputFormat, table};
-use crate::views::{UsageQuery, UsageRow};
+use crate::views::{UsageQuery, UsageRow, explain_nothing};
 
 const UNKNOWN: &str = "unknown";
 /// Each column's heading in the table and in CSV, which has the names of the JSON.
@@ -14,7 +14,7 @@ const KEYS: [(UsageColumn, [&str; 2]); 3] = [
     (UsageColumn::Peer, ["PEER", "peer"]),
     (UsageColumn::Agent, ["AGENT", "agent"]),
 ];
-const COUNTS: [[&str; 2]; 10] = [
+const COUNTS: [[&str; 2]; 11] = [
     ["TASKS", "tasks"],
     ["COMPLETED", "completed"],
     ["FAILED", "failed"],
@@ -25,6 +25,7 @@ const COUNTS: [[&str; 2]; 10] = [
     ["OUT", "outputTokens"],
     ["TOTAL", "totalTokens"],
     ["TASKS NOT IN TOTAL", "tasksWithUnknownTokens"],
+    ["ESTIMATED", "estimatedTokens"],
 ];
 
 pub(crate) async fn run(
@@ -34,10 +35,10 @@ pub(crate) async fn run(
     csv: bool,
     out: OutputFormat,
 ) -> Result<()> {
+    let (peer, agent) = (query.peer.clone(), query.agent.clone());
     let rows = UsageRow::read(&target.operator, query, by).await?;
-    // Usage outlives its tenant. But a mistyped one must not look like an idle one.
     if rows.is_empty() {
-        target.operator.config().await?;
+        explain_nothing(&target.operator, peer.as_ref(), agent.as_ref()).await?;
     }
     let keys = KEYS.iter().filter(|(column, _)| by.contains(column)).map(|(_, names)| names);
     let header = keys.chain(&COUNTS).map(|names| names[usize::from(csv)]);
@@ -66,6 +67,6 @@ fn cells(row: &UsageRow) -> Vec<String> {
         .chain(tasks.map(|count| count.to_string()))
         .chain([format!("{:.3}", row.run_seconds)])
         .chain(tokens.map(|count| count.map_or(UNKNOWN.to_owned(), |it| it.to_string())))
-        .chain([row.tasks_with_unknown_tokens.to_string()])
+        .chain([row.tasks_with_unknown_tokens, row.estimated_tokens].map(|it| it.to_string()))
         .collect()
 }

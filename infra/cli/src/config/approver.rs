@@ -26,5 +26,5 @@ pub(super) fn resolve(
         resolver.check_url(&url, entry.allow_http)?;
         resolver.keep(format!("notify.{name}"), &url, &entry.notify)
     };
-    Ok(Approver { agents: entry.agents.clone(), key: key().context("notify")? })
+    Ok(Approver { agents: entry.agents.clone(), key: key().context("notify")?, since: 0 })
 }

@@ -45,8 +45,7 @@ pub(super) async fn send(
     let request = token.iter().fold(request, |request, token| request.bearer_auth(token.reveal()));
     let call = json!({ "jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": params });
     let reply = async { request.json(&call).send().await?.json::<Value>().await };
-    let reply =
-        reply.await.map_err(|error| ServiceError::transient("no reply came", error))?;
+    let reply = reply.await.map_err(|error| ServiceError::transient("no reply came", error))?;
     match &reply["result"]["task"] {
         // API Gateway's own refusals have only a `message`.
         Value::Null => {

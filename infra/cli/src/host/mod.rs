@@ -66,8 +66,11 @@ impl Host {
     pub(crate) fn new(ports: Ports, options: HostOptions) -> Result<Arc<Self>> {
         let HostOptions { url, certificate, max_connections, notifier, successor } = options;
         let metrics = Arc::new(HostMetrics::new());
-        let ports =
-            Ports { metrics: metrics.clone(), ..crate::target::with_signatures_and_traces(ports) };
+        let ports = Ports {
+            metrics: metrics.clone(),
+            traces: otlp::from_environment(),
+            ..crate::target::with_signatures(ports)
+        };
         let workers = Workers::new(ports, notifier, url.own.clone(), successor)?;
         Ok(Arc::new(Self {
             engine: Engine::new(workers.ports()).into(),

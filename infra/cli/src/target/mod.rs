@@ -7,7 +7,7 @@ mod stack;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use aws_config::BehaviorVersion;
@@ -17,7 +17,7 @@ use domain::{AgentId, Scope, Tenant};
 use engine::Engine;
 use engine::control::{DesiredTenant, Operator};
 use engine::ports::table::FORMAT;
-use engine::ports::{Job, OperatorName, Ports, SecretWriter, Traces};
+use engine::ports::{Job, OperatorName, Ports, SecretWriter};
 use engine::worker::JobResult;
 
 pub(crate) use self::database::Database;
@@ -84,7 +84,7 @@ impl Target {
             None => stack::open(args).await?,
         };
         let operator = Operator {
-            engine: Engine::new(with_signatures_and_traces(ports)),
+            engine: Engine::new(with_signatures(ports)),
             secrets,
             name,
             tenant: args.tenant.clone().unwrap_or_default(),
@@ -204,11 +204,9 @@ impl Deployment {
     }
 }
 
-/// `ports`, which can also check JWTs and sign cards, and export traces if the environment says so.
-pub(crate) fn with_signatures_and_traces(ports: Ports) -> Ports {
-    static TRACES: LazyLock<Option<Arc<dyn Traces>>> = LazyLock::new(otlp::from_environment);
-    let (jwts, signer) = (Arc::new(jose::StrictVerifier), Arc::new(jose::Es256Signer));
-    Ports { jwts, signer, traces: TRACES.clone(), ..ports }
+/// `ports`, which can also check JWTs and sign cards.
+pub(crate) fn with_signatures(ports: Ports) -> Ports {
+    Ports { jwts: Arc::new(jose::StrictVerifier), signer: Arc::new(jose::Es256Signer), ..ports }
 }
 
 /// The backends as this machine reaches them, with its standard AWS settings.

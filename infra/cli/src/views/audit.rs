@@ -21,10 +21,10 @@ pub(crate) struct AuditQuery {
     until: Option<When>,
     /// Only what concerns this peer
     #[arg(long)]
-    peer: Option<PeerName>,
+    pub(crate) peer: Option<PeerName>,
     /// Only what concerns this agent
     #[arg(long)]
-    agent: Option<AgentId>,
+    pub(crate) agent: Option<AgentId>,
     /// Only approval, apply, token, cancel, card-key or tenant
     #[arg(long)]
     kind: Option<AuditKind>,
@@ -77,6 +77,11 @@ pub(crate) struct AuditPage {
 impl AuditPage {
     pub(crate) async fn read(operator: &Operator, query: AuditQuery) -> Result<Self> {
         let AuditQuery { since, until, peer, agent, kind, limit, before } = query;
+        let is_place = |id: &String| id.split_once('.').is_some_and(|(time, _)| time.len() == 20);
+        ensure!(
+            before.iter().all(is_place),
+            "before: expected the place that an earlier page ended with"
+        );
         let (since, until) = (since.map(|it| it.0), until.map(|it| it.1));
         ensure!(
             since.unwrap_or_default() <= until.unwrap_or(Time::NEVER),

@@ -6,9 +6,11 @@ mod peers;
 mod tasks;
 mod usage;
 
-use domain::PeerName;
+use anyhow::Result;
 use domain::outbound::is_public_parameter;
 use domain::text::{Detail, parts_as_text};
+use domain::{AgentId, PeerName};
+use engine::control::Operator;
 use protocol::Part;
 use url::Url;
 
@@ -17,6 +19,25 @@ pub(crate) use self::audit::{AuditPage, AuditQuery, AuditRow};
 pub(crate) use self::peers::PeerRow;
 pub(crate) use self::tasks::{TaskDetail, TaskPage, TaskQuery, TaskRow, TimelineEntry};
 pub(crate) use self::usage::{UsageQuery, UsageRow};
+
+/// For a list that is empty: a mistyped name must not look like one that has nothing to show.
+/// Records outlive their tenant, peer and agent, so it is only now that those must exist.
+pub(crate) async fn explain_nothing(
+    operator: &Operator,
+    peer: Option<&PeerName>,
+    agent: Option<&AgentId>,
+) -> Result<()> {
+    let (config, tenant) = (operator.config().await?, &operator.tenant);
+    if let Some(id) = agent.filter(|id| !config.agents.contains_key(id)) {
+        operator.progress.warn(&format!("The tenant {tenant} has no agent {id}."));
+    }
+    if let Some(name) = peer
+        && operator.engine.store.peers.get(tenant, name).await?.is_none()
+    {
+        operator.progress.warn(&format!("The tenant {tenant} has no peer {name}."));
+    }
+    Ok(())
+}
 
 /// The URL without the values in its query, which may be keys.
 pub(crate) fn masked(url: &Url) -> Url {

@@ -1,7 +1,5 @@
 //! Tasks, in a list and one by one.
 
-use std::num::NonZeroU16;
-
 use anyhow::Result;
 use domain::approval::{ApprovalEvent, Decision};
 use domain::text::{Detail, parts_as_text};
@@ -18,10 +16,10 @@ use super::{ApprovalRow, words};
 pub(crate) struct TaskQuery {
     /// Only this peer's, even if it has been removed
     #[arg(long)]
-    peer: Option<PeerName>,
+    pub(crate) peer: Option<PeerName>,
     /// Only this agent's
     #[arg(long)]
-    agent: Option<AgentId>,
+    pub(crate) agent: Option<AgentId>,
     /// Only those of this conversation
     #[arg(long, value_name = "ID")]
     context: Option<ContextId>,
@@ -30,7 +28,7 @@ pub(crate) struct TaskQuery {
     state: Option<State>,
     /// At most this many [default: 50]
     #[arg(long)]
-    limit: Option<NonZeroU16>,
+    limit: Option<u16>,
     /// The next page, by the place that the last one names
     #[arg(long, value_name = "PLACE")]
     before: Option<String>,
@@ -57,7 +55,7 @@ impl TaskPage {
             peer,
             filter: Filter { state, context, agent, since: None },
             before: before.map_err(|rule| anyhow::anyhow!("before: {rule}"))?,
-            limit: limit.map_or(50, |it| it.get().into()),
+            limit: limit.unwrap_or(50).into(),
         };
         let (tasks, next) = operator.tasks(&wanted).await?;
         Ok(Self {

@@ -22,10 +22,10 @@ pub(crate) struct UsageQuery {
     until: Option<Day>,
     /// Only this peer's
     #[arg(long)]
-    peer: Option<PeerName>,
+    pub(crate) peer: Option<PeerName>,
     /// Only this agent's
     #[arg(long)]
-    agent: Option<AgentId>,
+    pub(crate) agent: Option<AgentId>,
 }
 
 /// A day, peer or agent is unset where the row is the sum of all. Tokens are unset if none of its
@@ -49,6 +49,8 @@ pub(crate) struct UsageRow {
     pub(crate) output_tokens: Option<u64>,
     pub(crate) total_tokens: Option<u64>,
     pub(crate) tasks_with_unknown_tokens: u64,
+    /// Of those that were cut off. A budget counts these beside the total.
+    pub(crate) estimated_tokens: u64,
 }
 
 impl UsageRow {
@@ -91,6 +93,7 @@ impl UsageRow {
             output_tokens: usage.tokens.map(|it| it.output),
             total_tokens: usage.tokens.map(|it| it.total),
             tasks_with_unknown_tokens: usage.with_unknown_tokens,
+            estimated_tokens: usage.estimated_tokens,
         };
         Ok(sums.into_iter().map(row).collect())
     }

@@ -267,7 +267,7 @@ impl Table for Dynamo {
             .update_expression(expression)
             .condition_expression("attribute_not_exists(calls) OR calls <= :max")
             .expression_attribute_values(":zero", number(0))
-            .expression_attribute_values(":calls", number(change.calls))
+            .expression_attribute_values(":calls", AttributeValue::N(change.calls.to_string()))
             .expression_attribute_values(":max", number(change.max_total))
             .return_values(ReturnValue::AllNew);
         attempt(update).await.map(|(added, attributes)| (added, item::window(&attributes)))

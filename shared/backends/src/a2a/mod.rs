@@ -177,8 +177,8 @@ impl Downstream {
         Err(telling.map_or(RunEvent::failed(reason::ERROR), RunEvent::from))
     }
 
-    /// The question of a task that is known only by its id, with `turn` as the answer.
-    async fn question_of(&self, id: String, turn: Turn) -> Result<Resumption, RunEvent> {
+    /// Answers the question of a task that is known only by its id.
+    async fn answer_by_id(self: Arc<Self>, id: String, turn: Turn) -> Result<RunEvents, RunEvent> {
         let mut run = DownstreamTask {
             id,
             context: String::new(),
@@ -194,13 +194,13 @@ impl Downstream {
         let not_waiting = || RunEvent::failed("The task does not wait for an answer.");
         let StreamEvent::Task(task) = read?.first else { return Err(not_waiting()) };
         let waiting = DownstreamPause::of(&task.status).ok_or_else(not_waiting)?;
-        run.context = task.context_id;
-        Ok(Resumption {
-            run: Json::of(&run).into(),
-            handle: Json::of(&waiting).into(),
-            decided: None,
-            turn,
-        })
+        if waiting.approval.is_some() {
+            return Err(RunEvent::failed("The task waits for a decision, which a text is not."));
+        }
+        run.context.clone_from(&task.context_id);
+        let (run, handle) = (Json::of(&run).into(), Json::of(&waiting).into());
+        let rest = self.resume(Resumption { run, handle, decided: None, turn });
+        Ok(just(RunEvent::Context(task.context_id)).chain(rest).boxed())
     }
 
     /// The reply to the answer, or `None` if the agent no longer waits for it.
@@ -243,7 +243,7 @@ impl Backend for Downstream {
     fn start(self: Arc<Self>, turn: Turn) -> RunEvents {
         // Only the operator's `send` names a task. A peer's message is stored without its ids.
         if let Some(id) = turn.message.task_id.clone() {
-            return then(async move { Ok(self.clone().resume(self.question_of(id, turn).await?)) });
+            return then(self.answer_by_id(id, turn));
         }
         let context = turn.context.clone().unwrap_or_else(|| self.caller.session.clone());
         let parts = turn.parts().into_iter().map(without_authority).collect();

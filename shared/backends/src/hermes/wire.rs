@@ -109,22 +109,19 @@ impl HermesReport {
     pub(super) fn asking(&self) -> PendingRequest {
         let is_question = self.kind.as_deref() == Some("clarify")
             || self.event.as_deref() == Some("clarify.request");
-        let (kind, text) = if is_question {
+        let (kind, texts) = if is_question {
             let choices = self.choices.as_array().into_iter().flatten().filter_map(Value::as_str);
             let question =
                 self.question.clone().unwrap_or("The agent waits for an answer.".to_owned());
-            (
-                PauseRequestKind::Question,
-                Some(choices.fold(question, |text, it| format!("{text}\n- {it}"))),
-            )
+            let text = choices.fold(question, |text, it| format!("{text}\n- {it}"));
+            (PauseRequestKind::Question, [Some(text), None])
         } else {
-            let why = self.description.as_ref().map(|why| format!("\n({why})")).unwrap_or_default();
-            (
-                PauseRequestKind::Approval,
-                self.command.as_ref().map(|command| format!("{command}{why}")),
-            )
+            // Apart, so that the description cannot be read as a line of the command.
+            let why = self.command.as_ref().and(self.description.as_ref());
+            (PauseRequestKind::Approval, [self.command.clone(), why.map(|why| format!("({why})"))])
         };
-        let parts = text.map(Part::text).into_iter().chain(self.edit.clone().map(Part::of_json));
+        let parts =
+            texts.into_iter().flatten().map(Part::text).chain(self.edit.clone().map(Part::of_json));
         PendingRequest { request: self.request(), kind, parts: parts.collect() }
     }
 

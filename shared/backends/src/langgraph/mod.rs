@@ -34,6 +34,7 @@ use crate::{
 
 /// In a run's metadata. It tells the gateway's runs from any that someone else put on the thread.
 const TASK_KEY: &str = "a2a_task";
+const REPLAY_TIMEOUT: Duration = Duration::from_secs(1);
 const STATE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(crate) struct LangGraph {
@@ -196,7 +197,13 @@ impl LangGraph {
                 let status: Option<ThreadRun> = http::read_json_retrying(|| self.http.get(&path)).await?;
                 match status.ok_or(RunEvent::failed(reason::FORGOTTEN))?.status.as_str() {
                     // A paused run is a `success` too; `interrupted` means canceled.
-                    "success" => break,
+                    "success" if is_whole => break,
+                    "success" => {
+                        if let Some(used) = self.missed_tokens(&run, &mut stream).await {
+                            yield used;
+                        }
+                        break;
+                    }
                     "interrupted" => Err(RunEvent::Stopped)?,
                     status @ ("error" | "timeout") => {
                         let cause = match stream.error.take() {
@@ -209,14 +216,34 @@ impl LangGraph {
                     _ => backoff.wait().await,
                 }
                 stream.broke();
-                let rejoin = self.http.get(&[&path[..], &["stream"]].concat());
-                let rejoin = rejoin.header("last-event-id", stream.last_id.as_deref().unwrap_or("-1"));
-                frames = http::send_once_for_success(rejoin).await.ok().map(|response| Frames::of(response).with_keep_alives());
+                frames = self.stream_again(&run, &stream).await;
             }
             for event in self.ending(&stream).await.map_err(RunEvent::with_run_over)? {
                 yield event;
             }
         })
+    }
+
+    async fn stream_again(&self, run: &str, stream: &RunStream) -> Option<Frames> {
+        let request = self.http.get(&["threads", &self.thread, "runs", run, "stream"]);
+        let request = request.header("last-event-id", stream.last_id.as_deref().unwrap_or("-1"));
+        Some(Frames::of(http::send_once_for_success(request).await.ok()?).with_keep_alives())
+    }
+
+    /// The count of a run that ended while nobody read its stream, if the server still has that.
+    async fn missed_tokens(&self, run: &str, stream: &mut RunStream) -> Option<RunEvent> {
+        let mut used = None;
+        let replay = async {
+            let mut frames = self.stream_again(run, stream).await?;
+            while let Ok(Some(frame)) = frames.next().await {
+                let counts =
+                    stream.read(frame).into_iter().filter(|it| matches!(it, RunEvent::Used(_)));
+                used = counts.last().or(used.take());
+            }
+            Some(())
+        };
+        _ = tokio::time::timeout(REPLAY_TIMEOUT, replay).await;
+        used
     }
 
     /// The exception of a run whose stream was lost.

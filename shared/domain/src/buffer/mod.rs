@@ -215,6 +215,11 @@ impl Buffer {
         self.pending.push(event);
     }
 
+    /// Of all of the task's artifacts, stored or not.
+    pub fn output_bytes(&self) -> usize {
+        self.output_bytes
+    }
+
     pub fn is_empty(&self) -> bool {
         self.newest.is_none() && self.pending.is_empty()
     }

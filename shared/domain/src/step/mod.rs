@@ -10,14 +10,12 @@ pub use self::worker::{Connection, WorkerState};
 use crate::abilities::StopMethod;
 use crate::approval::{Decision, Verdict};
 use crate::history::SessionChange;
-use crate::limits::{CONNECT_TIMEOUT, LOG_BYTES, MAX_CLAIMS};
+use crate::limits::{CLOCK_SKEW, CONNECT_TIMEOUT, LOG_BYTES, MAX_CLAIMS};
 use crate::output::Chunk;
 use crate::run::{EMPTY_ANSWER, PauseRequest, PauseRequestKind, RunEvent};
 use crate::usage::ModelTokens;
 use crate::{Cause, Ending, Failure, Head, Log, PausePolicy, Phase, Time};
 
-/// A worker that was woken on time by another machine's clock is not early.
-const CLOCK_SKEW: Duration = Duration::from_millis(250);
 /// How long a task that has ended waits for word that its run has stopped.
 const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 /// A run's id and a pause's handle go in the head, which must stay small.

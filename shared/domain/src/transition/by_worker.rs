@@ -147,6 +147,14 @@ impl Draft {
         }
     }
 
+    /// For a task that this draft has ended, after `output_bytes` from a backend that counts tokens.
+    pub fn estimate_tokens(&mut self, output_bytes: usize) {
+        const BYTES_PER_TOKEN: usize = 4;
+        if self.head.tokens.is_none() && self.head.state != State::Completed {
+            self.head.estimated_tokens = output_bytes.div_ceil(BYTES_PER_TOKEN) as u64;
+        }
+    }
+
     /// The run waits. The peer is asked, or else told that the operator decides.
     pub fn pause(&mut self, request: &PauseRequest, policy: PausePolicy, abilities: Abilities) {
         let (parts, handle) = (request.parts.clone(), request.handle.clone());

@@ -169,6 +169,7 @@ impl Draft {
             unrecorded_turn: None,
             webhooks: new.webhook.iter().count(),
             tokens: None,
+            estimated_tokens: 0,
             started_at: None,
         };
         let mut draft = Self::after(head, 0, now);

@@ -6,15 +6,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use domain::PeerName;
+use domain::approval::Approval;
 use domain::audit::{AuditKind, AuditRecord};
 use domain::config::{Peer, TenantConfig};
 use domain::token::{PeerSecret, Token};
+use domain::{Head, PeerName};
 
 use super::plan::{PeerChange, Plan, TokenChange};
 use super::{ControlError, Operator};
 use crate::ServiceError;
-use crate::ports::token_secret;
+use crate::ports::{Job, token_secret};
+use crate::retry::Retry;
 
 /// Longer than the highest `maxTaskHours`.
 const RETIRED_AGENT_KEPT: Duration = Duration::from_secs(31 * 86_400);
@@ -56,8 +58,28 @@ impl Operator {
 
         let peers = plan.peers.iter().map(|change| self.put_peer(change));
         self.with_progress("Storing peers", peers).await.map_err(ControlError::CutShort)?;
+        if plan.config.approvers.values().any(|it| it.since == revision) {
+            self.notify_again().await.map_err(ControlError::CutShort)?;
+        }
         self.delete_cards(&plan.cards).await.map_err(ControlError::CutShort)?;
         self.remove_unused_keys(retired_keys).await.map_err(ControlError::CutShort)
+    }
+
+    /// Has links sent for the approvals that already wait, to each approver who has none that works.
+    async fn notify_again(&self) -> Result<(), ServiceError> {
+        let engine = &self.engine;
+        let notify = async |(task, approval): &(Head, Approval)| {
+            let mut retry = Retry::new(engine);
+            while let Err(error) =
+                engine.store.notifications.renew(task, &approval.approval_id, engine.now()).await
+            {
+                retry.back_off(error).await?;
+            }
+            engine.wake(Job::Notify(task.key())).await;
+            Ok(())
+        };
+        let waiting = self.waiting_approvals().await?.here;
+        self.with_progress("Sending links", waiting.iter().map(notify)).await.map(drop)
     }
 
     /// Removes the tenant with its peers and secrets. Its tasks, usage and audit expire by themselves.

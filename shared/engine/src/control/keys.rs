@@ -29,7 +29,11 @@ fn names(agent: &Agent) -> impl Iterator<Item = &String> {
 impl KeyChanges {
     /// Whether an agent gains or loses a key, or gets a new value for one.
     pub(super) fn differ(&self, old: &Agent, new: &Agent) -> bool {
-        names(old).ne(names(new)) || names(old).any(|name| self.changed.contains_key(name))
+        names(old).ne(names(new)) || names(old).any(|name| self.changes(name))
+    }
+
+    pub(super) fn changes(&self, name: &str) -> bool {
+        self.changed.contains_key(name)
     }
 
     /// Whether an earlier apply left keys behind. It may have stopped before it stored its config.

@@ -1,7 +1,6 @@
 //! Peers and their tokens.
 
 use std::collections::BTreeSet;
-use std::convert::Infallible;
 use std::time::Duration;
 
 use domain::audit::AuditRecord;
@@ -149,13 +148,15 @@ impl Operator {
 
     /// Those of `peers` that are revoked. It reads the secret of each that may call in.
     pub async fn revoked(&self, peers: &[Peer]) -> BTreeSet<PeerName> {
+        let inbound: Vec<_> = peers.iter().filter(|it| it.settings.inbound).collect();
         // An operator who may not read secrets can still list peers.
-        let name = async |peer: &Peer| {
-            let is_revoked = peer.settings.inbound && self.is_revoked(peer).await.unwrap_or(false);
-            Ok::<_, Infallible>(is_revoked.then(|| peer.name.clone()))
-        };
-        let Ok(names) = several_at_once(peers.iter().map(name)).await;
-        names.into_iter().flatten().collect()
+        let verdicts = several_at_once(inbound.iter().map(|it| self.is_revoked(it)))
+            .await
+            .unwrap_or_else(|error| {
+                self.progress.warn(&format!("Revoked peers cannot be marked: {error}"));
+                Vec::new()
+            });
+        inbound.into_iter().zip(verdicts).filter(|it| it.1).map(|it| it.0.name.clone()).collect()
     }
 
     /// A peer's secret. A missing one reads as revoked.

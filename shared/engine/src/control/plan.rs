@@ -160,6 +160,13 @@ impl Operator {
         let existing = self.peers().await?;
         let mut keys = self.key_changes(&before, &existing, keys).await?;
         let retired = retire_agents(&before, &mut config, &mut keys);
+        for (name, approver) in &mut config.approvers {
+            let old = before.approvers.get(name).filter(|old| {
+                (&old.agents, &old.key) == (&approver.agents, &approver.key)
+                    && !keys.changes(&old.key)
+            });
+            approver.since = old.map_or(config.revision, |old| old.since);
+        }
         changes.extend(keys.lines(|name| key_secret(tenant, name)));
         let cards = self.card_changes(&config, &origin).await?;
         changes.extend(cards.line());
@@ -316,7 +323,9 @@ fn config_changes(before: Option<&TenantConfig>, after: &TenantConfig) -> Vec<St
     let agents = ids.into_iter().filter_map(|id| {
         describe(&format!("agent {id}"), agent(before, id), agent(Some(after), id))
     });
-    let approver = |config: Option<&TenantConfig>, name| Some(json!(config?.approvers.get(name)?));
+    let approver = |config: Option<&TenantConfig>, name| {
+        config?.approvers.get(name).map(|it| json!({ "agents": it.agents, "notify": it.key }))
+    };
     let names: BTreeSet<_> =
         before.into_iter().chain([after]).flat_map(|it| it.approvers.keys()).collect();
     let approvers = names.into_iter().filter_map(|name| {

@@ -7,10 +7,12 @@ use domain::approval::{self, Approval, ApprovalState, Verdict};
 use domain::config::Peer;
 use domain::outline::Need;
 use domain::queue::QueueId;
+use domain::trace::SpanContext;
 use domain::{CancelOutcome, ContextId, Head, Log, Owner, Pace, PeerName, TaskId, TaskKey, Tenant};
 
 use super::{ControlError, Operator, refuse, several_at_once};
 use crate::follow::{CANCEL_WAIT, Interruption};
+use crate::ports::Job;
 use crate::store::{Filter, Listed, due_shards};
 use crate::{Follower, Interest, ServiceError, UpdateError};
 
@@ -49,7 +51,11 @@ impl Operator {
             .map(|it| store.listings.list_whole_peer(it, filter, *before, limit + 1, now));
         let mut listed = several_at_once(lists.collect::<Vec<_>>()).await?.concat();
         listed.sort_by(|a, b| b.cmp(a));
-        let next = listed.get(limit.saturating_sub(1)).filter(|_| listed.len() > *limit).copied();
+        let next = listed
+            .get(..*limit)
+            .filter(|page| page.len() < listed.len())
+            .and_then(<[_]>::last)
+            .copied();
         let keys: Vec<_> = listed.iter().take(*limit).map(|it| self.key(it.id)).collect();
         let heads = keys.iter().map(|key| store.tasks.head(key, now)).collect::<Vec<_>>();
         let heads = several_at_once(heads).await?.into_iter().flatten();
@@ -110,6 +116,7 @@ impl Operator {
     pub async fn cancel(&self, id: TaskId) -> Result<Head, ControlError> {
         let (log, config) = (self.open(id).await?, self.config().await?);
         let (by, now) = (self.decider().await?.to_string(), self.engine.now());
+        let ends_here = !log.head.may_be_alive() && !log.head.state.is_terminal();
         let mut follower = Follower::new(&self.engine, log, Interest::Outcome, now);
         if let Some(Interruption::Store(error)) =
             follower.cancel(&config, Some(&by), now + CANCEL_WAIT).await?
@@ -117,6 +124,9 @@ impl Operator {
             return Err(error.into());
         }
         let head = follower.log.head;
+        if ends_here && SpanContext::of_call(&head).is_some() {
+            self.engine.wake(Job::Trace(head.key())).await;
+        }
         match head.cancel_outcome() {
             CancelOutcome::Canceled => Ok(head),
             CancelOutcome::Pending => refuse(format!(
@@ -134,7 +144,7 @@ impl Operator {
         for other in keys.extract_if(.., |it| it.tenant != self.tenant) {
             *elsewhere.entry(other.tenant).or_default() += 1;
         }
-        let logs = keys.iter().map(|key| self.with_approvals(key)).collect::<Vec<_>>();
+        let logs = keys.iter().map(|key| self.engine.with_approvals(key)).collect::<Vec<_>>();
         let logs = several_at_once(logs).await?.into_iter().flatten();
         let mut here: Vec<_> = logs
             .filter(|log| log.head.pending_approval().is_some())
@@ -142,12 +152,6 @@ impl Operator {
             .collect();
         here.sort_by_key(|(_, approval)| approval.asked_at);
         Ok(WaitingApprovals { here, elsewhere })
-    }
-
-    async fn with_approvals(&self, key: &TaskKey) -> Result<Option<Log>, ServiceError> {
-        let Some(mut log) = self.engine.open(key).await? else { return Ok(None) };
-        self.engine.fill(&mut log, Need::Approvals).await?;
-        Ok(Some(log))
     }
 
     /// One approval, whether or not it still waits, with its task.

@@ -35,7 +35,9 @@ pub enum Job {
     /// Call a task's webhooks.
     Deliver(TaskKey),
     /// Tell the operator and the approvers of a task's approval.
-    Announce(TaskKey),
+    Notify(TaskKey),
+    /// Export the last spans of a task that a command has ended.
+    Trace(TaskKey),
     /// Check that an agent's backend can be reached, for `doctor`.
     Probe { tenant: Tenant, agent: AgentId },
     /// Fetch and store an issuer's keys. If that was done just now, only `doctor` has it `forced`.

@@ -146,7 +146,8 @@ pub struct Search {
 #[derive(Clone, Debug)]
 pub struct WindowUpdate {
     pub key: ItemKey,
-    pub calls: u64,
+    /// Negative to take back calls that were counted.
+    pub calls: i64,
     pub max_total: u64,
     /// The second, or the day, whose mark is set to the new total.
     pub second: u64,

@@ -14,7 +14,7 @@ pub(crate) const APPROVAL_SHARD: &str = "approval";
 pub(crate) const HEAD: &str = "head";
 pub(crate) const BATCH: &str = "e/";
 pub(crate) const WEBHOOK: &str = "push/";
-pub(crate) const ANNOUNCEMENT: &str = "notice";
+pub(crate) const NOTIFICATION: &str = "notice";
 pub(crate) const REMOVED_PEER: &str = "peer/";
 /// Enough for a tenant's usage to take 10,000 tasks a second, at two write units each.
 const USAGE_SHARDS: u8 = 32;
@@ -75,8 +75,8 @@ pub(crate) fn webhook_reminder(of: &TaskKey) -> ItemKey {
 }
 
 /// A task has one, since one approval is open at a time.
-pub(crate) fn announcement(of: &TaskKey) -> ItemKey {
-    key(task(of), ANNOUNCEMENT)
+pub(crate) fn notification(of: &TaskKey) -> ItemKey {
+    key(task(of), NOTIFICATION)
 }
 
 pub(crate) fn link(of: &TaskKey, secret: &Token) -> ItemKey {

@@ -246,7 +246,7 @@ impl Listings {
         let jobs = due.into_iter().filter_map(|(key, at)| {
             let overdue = match keys::task_of(&key) {
                 Some(task) if key.sk == keys::HEAD => Overdue::Job(Job::run(task)),
-                Some(task) if key.sk == keys::ANNOUNCEMENT => Overdue::Job(Job::Announce(task)),
+                Some(task) if key.sk == keys::NOTIFICATION => Overdue::Job(Job::Notify(task)),
                 Some(task) => Overdue::Job(Job::Deliver(task)),
                 None => Overdue::Waiter(keys::queue_of(&key)?),
             };

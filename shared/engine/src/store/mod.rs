@@ -2,7 +2,6 @@
 //!
 //! The store reads no clock, wakes nobody and tries nothing twice. The [`crate::Engine`] does that.
 
-mod announcements;
 mod audit;
 mod batch;
 mod cards;
@@ -11,6 +10,7 @@ mod issuers;
 mod keys;
 mod listing;
 mod locks;
+mod notifications;
 mod peers;
 mod queues;
 mod quotas;
@@ -30,8 +30,6 @@ use futures_util::Stream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::announcements::Announcements;
-pub(crate) use self::announcements::StoredAnnouncement;
 pub use self::audit::{Audit, AuditPlace};
 pub(crate) use self::cards::{Cards, Document};
 pub use self::configs::Configs;
@@ -40,6 +38,8 @@ pub(crate) use self::keys::{due_shards, task_budget};
 pub(crate) use self::listing::Overdue;
 pub use self::listing::{Filter, Listed, Listings};
 pub(crate) use self::locks::{Lock, Locks};
+pub use self::notifications::Notifications;
+pub(crate) use self::notifications::StoredNotification;
 pub use self::peers::Peers;
 pub use self::queues::Queues;
 pub(crate) use self::quotas::{Allowance, Quotas, WaitSlot};
@@ -62,7 +62,7 @@ pub struct Store {
     pub queues: Queues,
     pub sessions: Sessions,
     pub webhooks: Webhooks,
-    pub announcements: Announcements,
+    pub notifications: Notifications,
     pub audit: Audit,
     pub usage: Tallies,
     pub peers: Peers,
@@ -82,7 +82,7 @@ impl Store {
             queues: Queues(items.clone()),
             sessions: Sessions(items.clone()),
             webhooks: Webhooks(items.clone()),
-            announcements: Announcements(items.clone()),
+            notifications: Notifications(items.clone()),
             audit: Audit(items.clone()),
             usage: Tallies(items.clone()),
             peers: Peers(items.clone()),

@@ -58,12 +58,25 @@ impl Quotas {
     ) -> Result<(bool, Window), ServiceError> {
         let update = WindowUpdate {
             key: key.clone(),
-            calls,
+            calls: calls as i64,
             max_total: known.ceiling(limit, period, now) - calls,
             second: period.mark(now),
             spent_marks: known.spent_marks(period, now),
         };
         self.0.table.update_window(&update).await
+    }
+
+    /// Changes today's count of a peer's tasks whatever its budget, and returns the window.
+    pub(crate) async fn correct_tasks(
+        &self,
+        owner: &Owner,
+        calls: i64,
+        now: Time,
+    ) -> Result<Window, ServiceError> {
+        let (key, second) = (keys::task_budget(owner), Period::Day.mark(now));
+        let update =
+            WindowUpdate { key, calls, max_total: u64::MAX, second, spent_marks: Vec::new() };
+        Ok(self.0.table.update_window(&update).await?.1)
     }
 
     /// A number above every one that the peer has drawn before.

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::batch::{self, WrittenPieces};
 use super::usage::Tally;
 use super::{
-    Audit, Items, Stored, announcements, keys, listing, queues, record, sessions, webhooks,
+    Audit, Items, Stored, keys, listing, notifications, queues, record, sessions, webhooks,
 };
 use crate::ServiceError;
 use crate::ports::table::{Condition, Due, Item, Write};
@@ -146,8 +146,7 @@ impl Tasks {
             writes.push(webhooks::reminder(after, id, draft.now));
         }
         writes.extend(extra.into_iter().flat_map(|extra| extra.writes(after, id)));
-        writes
-            .extend(draft.new_approval().map(|it| announcements::first(after, it, draft.now, id)));
+        writes.extend(draft.new_approval().map(|it| notifications::first(after, it, id)));
         for record in AuditRecord::of_change(log, &draft) {
             let audit = Audit(self.0.clone());
             let place = audit.place(&after.owner.tenant, record.at, after.audit_days);

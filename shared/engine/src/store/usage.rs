@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use domain::limits::DAY_MS;
 use domain::usage::{Day, Usage};
-use domain::{AgentId, Head, PeerName, Tenant, Time, WriteId};
+use domain::{AgentId, Head, Owner, PeerName, Tenant, Time, WriteId};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{Items, keys};
@@ -109,18 +109,18 @@ impl Tallies {
         Ok(sums.filter(|(key, _)| peer.is_none_or(|it| *it == key.peer)).collect())
     }
 
-    /// The model tokens that a peer has used today, and how many tallies say so.
-    pub(crate) async fn tokens_today(
+    /// What a peer has used today, and how many tallies say so.
+    pub(crate) async fn today(
         &self,
-        tenant: &Tenant,
-        peer: &PeerName,
+        owner: &Owner,
         now: Time,
-    ) -> Result<(u64, usize), ServiceError> {
-        let prefix = format!("{}/{peer}/", Day::of(now));
-        let range = Range::between(keys::usage(tenant, peer), prefix.clone(), prefix + "~");
-        let (sums, tallies) = self.sums(range, now).await?;
-        let totals = sums.values().filter_map(|it| Some(it.tokens?.total));
-        Ok((totals.fold(0, u64::saturating_add), tallies))
+    ) -> Result<(Usage, usize), ServiceError> {
+        let prefix = format!("{}/{}/", Day::of(now), owner.peer);
+        let range =
+            Range::between(keys::usage(&owner.tenant, &owner.peer), prefix.clone(), prefix + "~");
+        let ((sums, tallies), mut total) = (self.sums(range, now).await?, Usage::default());
+        sums.into_values().for_each(|it| total += it);
+        Ok((total, tallies))
     }
 
     async fn sums(

@@ -1,8 +1,8 @@
 //! The worker: takes a [`Job`], and runs a task, calls its webhooks or announces its approval.
 
-mod announce;
 mod credentials;
 mod issuers;
+mod notify;
 mod reporter;
 mod runner;
 mod session;
@@ -10,6 +10,7 @@ mod webhooks;
 
 use domain::limits::LEASE;
 use domain::token::Token;
+use domain::trace::Span;
 use domain::{AgentId, ContextId, TaskId, Tenant, Time};
 use serde::{Deserialize, Serialize};
 use tracing::Instrument;
@@ -54,7 +55,7 @@ impl Worker {
         request: &str,
     ) -> Result<JobResult, ServiceError> {
         let span = match &job {
-            Job::Run { task, .. } | Job::Deliver(task) | Job::Announce(task) => {
+            Job::Run { task, .. } | Job::Deliver(task) | Job::Notify(task) | Job::Trace(task) => {
                 tracing::info_span!("job", request, tenant = %task.tenant, task = %task.id, peer = Empty)
             }
             Job::Probe { tenant, .. } => tracing::info_span!("probe", request, %tenant),
@@ -72,7 +73,11 @@ impl Worker {
                     }
                 }
                 Job::Deliver(task) => Box::pin(self.deliver(&task, deadline)).await?,
-                Job::Announce(task) => Box::pin(self.announce(&task, deadline)).await?,
+                Job::Notify(task) => Box::pin(self.notify(&task, deadline)).await?,
+                Job::Trace(task) => {
+                    let log = Box::pin(self.engine.with_approvals(&task)).await?;
+                    self.engine.record_spans(log.iter().flat_map(Span::of_end));
+                }
                 Job::Probe { tenant, agent } => {
                     return Box::pin(self.probe(&tenant, &agent)).await;
                 }

@@ -7,7 +7,8 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use domain::config::TenantConfig;
+use domain::approver;
+use domain::config::{TenantConfig, is_loopback};
 use domain::run::RunEvent;
 use domain::text::list;
 use domain::{AgentId, IssuerName, PeerName, TaskId, TaskKey};
@@ -79,6 +80,9 @@ pub(crate) async fn run(
         for id in config.agents.keys() {
             report(&format!("agent {id}"), doctor.backend(id).await);
         }
+        if !config.approvers.is_empty() && target.database().is_some() {
+            report("approvers", doctor.links(&config));
+        }
         report(platform, capacity);
         if can_send {
             report("task", doctor.task().await);
@@ -128,6 +132,17 @@ impl Doctor<'_> {
         };
         ensure!(*named == *expected, "it names {named}, not {expected}; {advice}");
         Ok(url)
+    }
+
+    /// A server without --url knows only the address that it listens on.
+    fn links(&self, config: &TenantConfig) -> Result<String> {
+        let own_url = self.target.deployment.setting("URL").unwrap_or_default();
+        let base = approver::base_url(&self.target.operator.tenant, config, own_url);
+        ensure!(
+            base.parse().is_ok_and(|url| !is_loopback(&url)),
+            "their links lead to {base}, which only this machine reaches; start `serve` with --url"
+        );
+        Ok(format!("their links lead to {base}"))
     }
 
     async fn token(&self) -> Result<String> {

@@ -118,6 +118,8 @@ struct HeadRecord {
     webhooks: usize,
     #[serde(default, skip_serializing_if = "is_default")]
     tokens: Option<ModelTokens>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    estimated_tokens: u64,
     #[serde(with = "record", default, skip_serializing_if = "is_default")]
     started_at: Option<Time>,
 }

@@ -318,10 +318,13 @@ impl Runner<'_> {
         let has_recorded_turn = recording.await == Some(true);
         self.reporter.report_ending();
         let tokens = self.state.tokens.take();
+        let output_bytes =
+            self.state.abilities.reports_tokens.then(|| self.state.output.output_bytes());
         self.commit(|draft| {
             draft.add_tokens(tokens);
             draft.head.unrecorded_turn.take_if(|_| has_recorded_turn);
-            change(draft)
+            change(draft);
+            draft.estimate_tokens(output_bytes.unwrap_or(0));
         })
         .await
     }

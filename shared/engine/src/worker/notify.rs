@@ -1,7 +1,7 @@
 //! Tells the operator and each approver that an approval waits: at least once, for as long as it
 //! does, and in an invocation apart from the run.
 
-use domain::approver::{Announcement, Approver, Link, LinkGrant};
+use domain::approver::{Approver, Link, LinkGrant, Notification};
 use domain::config::TenantConfig;
 use domain::limits::LEASE;
 use domain::token::Token;
@@ -11,30 +11,30 @@ use futures_util::future::join_all;
 use super::Worker;
 use super::webhooks::LONGEST_SLEEP;
 use crate::ports::{Metric, key_secret};
-use crate::store::StoredAnnouncement;
+use crate::store::StoredNotification;
 use crate::{Freshness, ServiceError};
 
 impl Worker {
-    pub(super) async fn announce(&self, key: &TaskKey, deadline: Time) -> Result<(), ServiceError> {
+    pub(super) async fn notify(&self, key: &TaskKey, deadline: Time) -> Result<(), ServiceError> {
         let engine = &self.engine;
-        let stored = engine.store.announcements.get(key).await?;
-        let Some(stored) = stored.filter(|it| it.announcement.not_before <= engine.now()) else {
+        let stored = engine.store.notifications.get(key).await?;
+        let Some(stored) = stored.filter(|it| it.notification.is_owed(engine.now())) else {
             return Ok(());
         };
-        match self.announce_with_retries(key, stored, deadline).await {
+        match self.notify_with_retries(key, stored, deadline).await {
             // Another worker has it, or the task has asked anew.
             Err(ServiceError::Conflict) => Ok(()),
             outcome => outcome,
         }
     }
 
-    async fn announce_with_retries(
+    async fn notify_with_retries(
         &self,
         key: &TaskKey,
-        mut stored: StoredAnnouncement,
+        mut stored: StoredNotification,
         deadline: Time,
     ) -> Result<(), ServiceError> {
-        let (engine, announcements) = (&self.engine, &self.engine.store.announcements);
+        let (engine, notifications) = (&self.engine, &self.engine.store.notifications);
         loop {
             // Read each time, so that an apply can mend an address.
             let (task, config) = tokio::try_join!(biased;
@@ -42,23 +42,24 @@ impl Worker {
                 engine.config(&key.tenant, Freshness::Current),
             )?;
             let waits = |it: &Head| {
-                it.open_approval().is_some_and(|(id, _)| id == stored.announcement.approval)
+                it.open_approval().is_some_and(|(id, _)| id == stored.notification.approval)
             };
             let Some((task, config)) = task.filter(waits).zip(config) else {
-                announcements.delete(key, &stored).await?;
-                if stored.announcement.failures > 0 {
+                notifications.delete(key, &stored).await?;
+                if stored.notification.failures > 0 {
                     tracing::error!("an approval ended before all its notices were delivered");
                     engine.ports.metrics.report(Metric::WebhookGivenUp);
                 }
                 return Ok(());
             };
-            stored.announcement.not_before = engine.now() + LEASE;
-            announcements.save(&task, &mut stored).await?;
-            if self.tell_everyone(&task, &config, &mut stored.announcement).await {
-                return announcements.delete(key, &stored).await;
+            stored.notification.not_before = Some(engine.now() + LEASE);
+            notifications.save(&task, &mut stored).await?;
+            if self.tell_everyone(&task, &config, &mut stored.notification).await {
+                (stored.notification.not_before, stored.notification.failures) = (None, 0);
+                return notifications.save(&task, &mut stored).await;
             }
-            let delay = stored.announcement.failed(engine.now());
-            announcements.save(&task, &mut stored).await?;
+            let delay = stored.notification.failed(engine.now());
+            notifications.save(&task, &mut stored).await?;
             if delay > LONGEST_SLEEP
                 || engine.now() + delay + LEASE > deadline
                 || engine.is_stopping()
@@ -74,11 +75,11 @@ impl Worker {
         &self,
         task: &Head,
         config: &TenantConfig,
-        announcement: &mut Announcement,
+        notification: &mut Notification,
     ) -> bool {
-        let (approval, untold) = (&announcement.approval, announcement.untold(config, task));
+        let (approval, untold) = (&notification.approval, notification.untold(config, task));
         let operator = async {
-            announcement.has_told_operator || {
+            notification.has_told_operator || {
                 let sent = self.ports.notifier.approval_waits(task, approval).await;
                 sent.inspect_err(|error| tracing::error!(%error, "could not announce an approval"))
                     .is_ok()
@@ -87,12 +88,12 @@ impl Worker {
         let approvers = untold.iter().map(|&(name, approver)| async move {
             let sent = self.tell(task, approval, config, (name, approver)).await;
             let warn = |problem: &String| tracing::warn!(approver = %name, problem, "a notice to an approver failed");
-            sent.inspect_err(warn).ok().map(|()| name.clone())
+            sent.inspect_err(warn).ok().map(|()| (name.clone(), approver.since))
         });
         let (has_told_operator, told) = tokio::join!(biased; operator, join_all(approvers));
         let is_done = has_told_operator && told.iter().all(Option::is_some);
-        announcement.has_told_operator = has_told_operator;
-        announcement.told.extend(told.into_iter().flatten());
+        notification.has_told_operator = has_told_operator;
+        notification.told.extend(told.into_iter().flatten());
         is_done
     }
 
@@ -113,12 +114,12 @@ impl Worker {
         let grant = LinkGrant {
             approval: approval.to_owned(),
             approver: name.clone(),
-            key: approver.key.clone(),
+            since: approver.since,
         };
         let secret = key_secret(&task.owner.tenant, &approver.key);
         let read = tokio::try_join!(biased;
             engine.ports.secrets.get(&secret),
-            engine.store.announcements.grant(task, &link, &grant),
+            engine.store.notifications.grant(task, &link, &grant),
         );
         let url = read
             .map_err(|error| error.to_string())?
