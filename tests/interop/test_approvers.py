@@ -150,7 +150,7 @@ def test_hermes_commands_are_decided_by_link_and_the_audit_outlives_their_tasks(
     with hosted_on(host, tmp_path, config, database_server) as gw:
         first, gone = ask_to_remove(gw, hermes_server, f"{host}_{LONG_NAME}")
         page = opened(chat.link("ada", first))
-        expect(page.locator("pre").first).to_contain_text(f"rm -rf ./{gone.name}")
+        expect(page.locator("pre")).to_have_text([f"rm -rf ./{gone.name}", "(recursive delete)"])
         assert_fits(page)
         page.reload()
         assert (gone.exists(), decisions(gw, first)) == (True, [])
@@ -301,7 +301,8 @@ def test_what_an_agent_wrote_stays_text_and_the_page_requests_only_itself(gw, ch
     page.context.on("request", lambda request: requests.append(request))
     page.goto(link, wait_until="networkidle")
 
-    markup, mentions, turned, hebrew, data, sheet, address = page.locator("pre").all_inner_texts()
+    boxes = [text.removesuffix("\n") for text in page.locator("pre").all_text_contents()]
+    markup, mentions, turned, hebrew, data, sheet, address = boxes
     assert (markup, mentions, hebrew) == (MARKUP, MENTIONS, HEBREW)
     assert turned == r"Pay \u{202e}0521 euros"
     assert json.loads(data) == ORDER
@@ -331,7 +332,7 @@ def test_hebrew_reads_from_the_right_around_a_latin_word(gw, chat, opened):
         return range.getBoundingClientRect().left;
     })"""
 
-    edges = page.locator("pre", has_text=HEBREW).evaluate(left_edges)
+    edges = page.get_by_text(HEBREW).evaluate(left_edges)
 
     assert len(set(edges)) == 5
     assert edges == sorted(edges, reverse=True)
