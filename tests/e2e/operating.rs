@@ -94,17 +94,7 @@ async fn every_task_can_be_found_a_removed_peers_too() {
     let ids = |tasks: &[Value]| {
         Vec::from_iter(tasks.iter().map(|it| it["id"].as_str().unwrap().to_owned()))
     };
-    let (mut paged, mut before) = (Vec::new(), Vec::new());
-    for more_follow in [true, true, true, true, false] {
-        let page = ["tasks", "list", "--json", "--limit", "2"]
-            .into_iter()
-            .chain(before.iter().map(String::as_str));
-        let [page, note] = gateway.printed(&page.collect::<Vec<_>>()).await;
-        paged.extend(ids(items(&serde_json::from_str(&page).unwrap())));
-        assert_eq!(note.contains("There are more"), more_follow);
-        before = note.split_whitespace().rev().take(2).map(str::to_owned).collect();
-        before.reverse();
-    }
+    let mut paged = ids(&gateway.tasks_page_by_page("2").await);
     assert_eq!(paged, ids(items(&gateway.json(&["tasks", "list"]).await)));
     let mut sent = ids(&sent);
     [&mut paged, &mut sent].into_iter().for_each(|it| it.sort());

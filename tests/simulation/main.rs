@@ -4,6 +4,8 @@
 mod agents;
 mod approvers;
 #[cfg(test)]
+mod audit;
+#[cfg(test)]
 mod auth;
 #[cfg(test)]
 mod budgets;

@@ -9,8 +9,7 @@ use domain::{Owner, Time};
 use crate::store::task_budget;
 use crate::{Engine, ServiceError};
 
-/// A peer with fewer tallies than this has them read at each send. With more, it is that often
-/// that an instance reads this many.
+/// An instance reads a peer's tallies at each send, but keeps their sum for a second for each this many.
 const TALLIES_PER_SECOND: usize = 100;
 /// How long an instance refuses by its own copy of a count. Another may have given a task back.
 const SPENT_FOR: Duration = Duration::from_secs(2);
@@ -61,16 +60,20 @@ impl Engine {
         let WindowCopy { mut window, read_at, .. } =
             self.rate_windows.get(&key).unwrap_or_default();
         let has_room = |window: &Window| window.room(size, Period::Day, now) > 0;
+        // A peer's first budget takes in the day's earlier tasks. They are read before the very
+        // first count, so that none is among them that has been counted.
+        let earlier = match window.total {
+            0 => self.store.usage.today(owner, now).await?.0.tasks(),
+            _ => 0,
+        };
         // A write that is refused brings a newer copy.
         let (mut is_current, mut is_counted) = (now < read_at + SPENT_FOR, false);
         while !is_counted && (has_room(&window) || !is_current) {
             (is_counted, window) = quotas.count(&key, &window, 1, (size, Period::Day), now).await?;
-            // Exactly one send is the very first. It brings in the day's tasks from before the budget.
-            if is_counted && window.total == 1 {
-                let earlier = self.store.usage.today(owner, now).await?.0.tasks();
+            if is_counted && window.total == 1 && earlier > 0 {
                 is_counted = earlier < size;
-                let refused = i64::from(!is_counted);
-                window = quotas.correct_tasks(owner, earlier as i64 - refused, now).await?;
+                let more = earlier as i64 - i64::from(!is_counted);
+                window = quotas.correct_tasks(owner, more, now).await?;
             }
             self.keep_count(owner, window.clone(), now);
             is_current = true;

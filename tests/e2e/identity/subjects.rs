@@ -149,4 +149,5 @@ async fn the_operator_sees_the_newest_tasks_of_all_subjects() {
         let newest = gateway.json(&["tasks", "list", "--limit", &limit.to_string()]).await;
         assert_eq!(ids(&newest), ids(&all)[..limit]);
     }
+    assert_eq!(gateway.tasks_page_by_page("3").await, items(&all));
 }

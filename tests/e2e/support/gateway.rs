@@ -120,6 +120,20 @@ impl Gateway {
         [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap())
     }
 
+    /// All of `tasks list`, by the options that each page names for the next.
+    pub(crate) async fn tasks_page_by_page(&self, limit: &str) -> Vec<Value> {
+        let (mut tasks, mut next) = (Vec::new(), String::new());
+        loop {
+            let list = ["tasks", "list", "--json", "--limit", limit].into_iter();
+            let [page, note] =
+                self.printed(&Vec::from_iter(list.chain(next.split_whitespace()))).await;
+            tasks.extend(serde_json::from_str::<Vec<Value>>(&page).unwrap());
+            let Some((_, options)) = note.split_once(", add ") else { return tasks };
+            assert_ne!(options, next, "the same page again");
+            next = options.to_owned();
+        }
+    }
+
     /// Whom STS or PostgreSQL takes the commands to come from. Their `USER` says otherwise.
     pub(crate) async fn operator(&self) -> String {
         let name = match &self.servers {

@@ -236,9 +236,9 @@ impl LangGraph {
         let replay = async {
             let mut frames = self.stream_again(run, stream).await?;
             while let Ok(Some(frame)) = frames.next().await {
-                let counts =
-                    stream.read(frame).into_iter().filter(|it| matches!(it, RunEvent::Used(_)));
-                used = counts.last().or(used.take());
+                let count =
+                    stream.read(frame).into_iter().find(|it| matches!(it, RunEvent::Used(_)));
+                used = count.or(used.take());
             }
             Some(())
         };

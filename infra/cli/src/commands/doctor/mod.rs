@@ -14,7 +14,6 @@ use domain::text::list;
 use domain::{AgentId, IssuerName, PeerName, TaskId, TaskKey};
 use engine::control::Operator;
 use engine::ports::Job;
-use futures_util::future::OptionFuture;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -201,24 +200,19 @@ impl Doctor<'_> {
                 _ = backends::a2a_task_id(run).and_then(|it| it.parse().ok()).map(|it| id.set(it));
             }
         });
-        let sent = tokio::select! {
-            sent = tokio::time::timeout(TASK_TIMEOUT, exchange) => sent.map(Some),
-            () = self.until_paused(&id) => Ok(None),
+        let (ended, is_late) = tokio::select! {
+            sent = exchange => (Some(sent?).filter(|it| it.state != "input-required"), false),
+            () = self.until_paused(&id) => (None, false),
+            () = tokio::time::sleep(TASK_TIMEOUT) => (None, true),
         };
-        // A task that is left would wait, or run, in a peer's name.
-        let mut sent = match (sent, id.get()) {
-            (Ok(Some(Ok(sent))), _) if sent.state != "input-required" => sent,
-            (Ok(Some(Err(error))), _) => return Err(error),
-            (Ok(_), Some(id)) => {
-                self.cancel(*id).await?;
-                return Ok(format!(
-                    "task {id} reached the agent, which paused for an answer or an approval, so it was canceled"
-                ));
-            }
-            (_, id) => {
-                OptionFuture::from(id.map(|id| self.cancel(*id))).await.transpose()?;
-                bail!("no answer in two minutes; see `a2a-gateway tasks list`")
-            }
+        let Some(mut sent) = ended else {
+            // It would otherwise wait, or run, in a peer's name.
+            let id = id.get().context("no task began in two minutes")?;
+            self.cancel(*id).await?;
+            ensure!(!is_late, "task {id} had no answer in two minutes, so it was canceled");
+            return Ok(format!(
+                "task {id} reached the agent, which paused for an answer or an approval, so it was canceled"
+            ));
         };
         self.target.explain(&mut sent).await;
         let id = sent.id.unwrap_or_default();
