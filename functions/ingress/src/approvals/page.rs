@@ -61,7 +61,8 @@ pub(super) fn request(linked: &LinkedApproval, reason: &str, problem: Option<&st
 
 /// Each line is a block with a hanging indent, so that one which wraps cannot pass for two.
 fn text(text: &str) -> Html {
-    html! { pre { @for line in spelled_out(text).splitn(MARKED_LINES, '\n') { span { (line) "\n" } } } }
+    let text = spelled_out(text);
+    html! { pre { @for line in text.splitn(MARKED_LINES, '\n') { span dir="auto" { (line) "\n" } } } }
 }
 
 fn part(part: &Part) -> Html {
