@@ -61,8 +61,11 @@ class Deployed:
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
+    def cli(self, *arguments):
+        return self.run(BIN / "a2a-gateway", "--stack", STACK, *arguments)
+
     def token(self):
-        return self.run(BIN / "a2a-gateway", "--stack", STACK, "peer", "token", "demo").strip()
+        return self.cli("peer", "token", "demo").strip()
 
     def card(self):
         event = rest_event("GET", "/.well-known/agent-card.json", "/.well-known/{file}")
@@ -116,6 +119,15 @@ def test_the_printed_request_completes_a_task(stack):
     assert reply["result"]["task"]["status"]["state"] == "TASK_STATE_COMPLETED"
     assert "Hello" in answer(reply["result"]["task"])
     assert stack.send("a token that nobody was given", body)[0] == 401
+    (used,) = json.loads(stack.cli("usage", "--json"))
+    assert (used["peer"], used["completed"]) == ("demo", 1)
+
+
+@pytest.mark.slow
+def test_the_audit_names_the_deployer_as_sts_does(stack):
+    caller = client("sts", stack.endpoint).get_caller_identity()["Arn"]
+    records = json.loads(stack.cli("audit", "--kind", "apply", "--json"))
+    assert [it["by"] for it in records] == [f"operator {caller}"]
 
 
 @pytest.mark.slow
