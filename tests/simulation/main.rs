@@ -149,7 +149,9 @@ fn no_promise_is_broken_under_faults() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    assert_eq!(simulate(7).trace, simulate(7).trace);
+    for seed in 1..=8 {
+        assert!(simulate(seed).trace == simulate(seed).trace, "seed {seed}");
+    }
     assert_ne!(simulate(7).trace, simulate(8).trace);
 }
 

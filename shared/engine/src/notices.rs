@@ -2,14 +2,14 @@
 //!
 //! A host carries the notices between its processes, and says whether those of others arrive.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use domain::{Position, TaskId};
-use tokio::sync::watch;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::ports::{Changes, Watch};
@@ -22,24 +22,35 @@ const TRUSTED_FOR: Duration = Duration::from_secs(10);
 pub struct Watchers(Arc<Shared>);
 
 struct Shared {
-    /// The highest position that a notice has given for each task that is watched.
-    positions: Mutex<HashMap<TaskId, watch::Sender<Position>>>,
+    tasks: Mutex<HashMap<TaskId, Watched>>,
     /// Rises whenever notices begin or cease to arrive, so it is odd while they do.
     period: AtomicU64,
     send: Box<dyn Fn(TaskId, Position) + Send + Sync>,
 }
 
+#[derive(Default)]
+struct Watched {
+    watchers: usize,
+    notices: u64,
+    /// The highest position that any of them has given.
+    position: Position,
+    /// Not a `watch` channel, which wakes in random order: a seed of the simulation must replay.
+    arrival: Arc<Notify>,
+}
+
 impl Watchers {
     /// `send` passes a notice on to the other processes, and must not block.
     pub fn new(send: impl Fn(TaskId, Position) + Send + Sync + 'static) -> Self {
-        let (positions, period) = Default::default();
-        Self(Arc::new(Shared { positions, period, send: Box::new(send) }))
+        let (tasks, period) = Default::default();
+        Self(Arc::new(Shared { tasks, period, send: Box::new(send) }))
     }
 
     /// Takes a notice from any process.
     pub fn receive(&self, task: TaskId, position: Position) {
-        if let Some(known) = self.positions().get(&task) {
-            known.send_modify(|known| *known = position.with(*known));
+        if let Some(watched) = self.tasks().get_mut(&task) {
+            watched.notices += 1;
+            watched.position = position.with(watched.position);
+            watched.arrival.notify_waiters();
         }
     }
 
@@ -57,8 +68,8 @@ impl Watchers {
         Some(self.0.period.load(SeqCst)).filter(|period| period % 2 == 1)
     }
 
-    fn positions(&self) -> MutexGuard<'_, HashMap<TaskId, watch::Sender<Position>>> {
-        self.0.positions.lock().unwrap_or_else(PoisonError::into_inner)
+    fn tasks(&self) -> MutexGuard<'_, HashMap<TaskId, Watched>> {
+        self.0.tasks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -69,16 +80,20 @@ impl Changes for Watchers {
     }
 
     fn watch(&self, task: TaskId) -> Box<dyn Watch> {
-        let position = Some(self.positions().entry(task).or_default().subscribe());
-        Box::new(Watcher { all: self.clone(), task, position, read: None, is_current: false })
+        let mut tasks = self.tasks();
+        let watched = tasks.entry(task).or_default();
+        watched.watchers += 1;
+        let (all, arrival, taken) = (self.clone(), watched.arrival.clone(), watched.notices);
+        Box::new(Watcher { all, task, arrival, taken, read: None, is_current: false })
     }
 }
 
 struct Watcher {
     all: Watchers,
     task: TaskId,
-    /// Unset only while this is dropped.
-    position: Option<watch::Receiver<Position>>,
+    arrival: Arc<Notify>,
+    /// How many of the task's notices it has taken.
+    taken: u64,
     /// In which period of hearing the last read began, and when.
     read: Option<(u64, Instant)>,
     /// That read succeeded, and there has been no notice since.
@@ -87,26 +102,29 @@ struct Watcher {
 
 impl Watcher {
     /// Each notice counts once, since a restored database may never reach its position.
-    fn take_notice(&mut self, position: Position) {
-        let noticed = self.position.as_mut().map(watch::Receiver::borrow_and_update);
-        if noticed.is_some_and(|it| it.has_changed() && it.adds_to(position)) {
-            self.is_current = false;
-        }
+    fn take_news(&mut self, position: Position) -> bool {
+        let watched = &self.all.tasks()[&self.task];
+        let is_new = std::mem::replace(&mut self.taken, watched.notices) < watched.notices;
+        is_new && watched.position.adds_to(position)
     }
 }
 
 #[async_trait]
 impl Watch for Watcher {
     async fn news(&mut self, position: Position) {
-        while let Some(noticed) = &mut self.position
-            && noticed.changed().await.is_ok()
-            && !noticed.borrow_and_update().adds_to(position)
-        {}
+        loop {
+            // Made first, so that no notice falls between the look and the wait.
+            let arrival = self.arrival.clone().notified_owned();
+            if self.take_news(position) {
+                break;
+            }
+            arrival.await;
+        }
         self.is_current = false;
     }
 
     fn needs_read(&mut self, position: Position) -> bool {
-        self.take_notice(position);
+        self.is_current &= !self.take_news(position);
         let period = self.all.period_of_hearing();
         self.is_current &=
             self.read.is_some_and(|(then, at)| Some(then) == period && at.elapsed() < TRUSTED_FOR);
@@ -123,10 +141,11 @@ impl Watch for Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        let mut positions = self.all.positions();
-        self.position = None;
-        if positions.get(&self.task).is_some_and(watch::Sender::is_closed) {
-            positions.remove(&self.task);
+        if let Entry::Occupied(mut watched) = self.all.tasks().entry(self.task) {
+            watched.get_mut().watchers -= 1;
+            if watched.get().watchers == 0 {
+                watched.remove();
+            }
         }
     }
 }
@@ -137,7 +156,7 @@ fn a_task_is_forgotten_with_its_last_watcher() {
     let mut watches = vec![watchers.watch(task), watchers.watch(task)];
     for left in [1, 0] {
         watches.pop();
-        assert_eq!(watchers.positions().len(), left);
+        assert_eq!(watchers.tasks().len(), left);
     }
 }
 
